@@ -20,7 +20,7 @@ from hcbm.support.machine import cores, pick_device
 from hcbm.support.progress import progress
 from hcbm.training.loop import Job, Trained, train
 from hcbm.training.problem import Problem, adapt, input_form, prepare, runs_from_pixels
-from hcbm.training.recipe import Recipe
+from hcbm.training.recipe import PAPER, Recipe
 
 GPU_LOCKSTEP = 16
 BRIEF = 25_000  # images to train on, which one process does before workers could start
@@ -124,7 +124,7 @@ class Runner(ExitStack):
             shape = replace(
                 recipe, lr=None, lr_decay=None, dropout=None, concept_weight=0, concept_decay=1
             )
-            alone = runs_from_pixels(recipe) or recipe.two_stages
+            alone = runs_from_pixels(recipe) or recipe.two_stages or recipe.network != PAPER
             alike[plan.key if alone else (shape, plan.size)].append(plan)
         width = self._lockstep
         groups = [
@@ -183,4 +183,5 @@ class Runner(ExitStack):
 def _work(group: Group) -> float:
     job = group[0].job
     cost = 0.1 if job.recipe.model == "oracle" or job.recipe.two_stages else 1
+    cost *= 1 if job.recipe.network == PAPER else 4
     return cost * len(group) * job.recipe.epochs * len(job.subset.train)

@@ -21,7 +21,7 @@ from hcbm.training.recipe import DEFAULTS, Recipe
 
 PRESETS = ("paper", "conceptshapes", "cub")
 WHOLE_FIELDS = (
-    "epochs", "decay_every", "batch_size", "head_width", "patience", "views", "image_size",
+    "epochs", "decay_every", "batch_size", "head_width", "patience", "views", "image_size", "shift",
 )  # fmt: skip
 
 

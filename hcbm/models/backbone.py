@@ -55,18 +55,23 @@ class Backbone(nn.Module, ABC):
         return framed[0].permute(1, 2, 0).round().clamp(0, 255).to(torch.uint8).contiguous()
 
 
-class SmallCNN(Backbone):
-    """Three blocks of 3 x 3 convolution, ReLU and 2 x 2 max-pooling, trained from scratch."""
+class FromScratch(Backbone):
+    """A network that is small enough to train from random weights, on one thread."""
+
+    side = 64
+
+    def frame(self, images: Tensor) -> Tensor:
+        return F.interpolate(images, self.side, mode="bilinear", antialias=True)
+
+
+class SmallCNN(FromScratch):
+    """Three blocks of 3 x 3 convolution, ReLU and 2 x 2 max-pooling."""
 
     sizes = Sizes(final=2048, stages=(8192, 4096, 2048), trunk=64, standard=32, skip=16, scm=16)
-    side = 64
 
     def __init__(self) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(nn.Conv2d(a, b, 3) for a, b in pairwise((3, 8, 16, 32)))
-
-    def frame(self, images: Tensor) -> Tensor:
-        return F.interpolate(images, self.side, mode="bilinear", antialias=True)
 
     def extract(self, images: Tensor) -> Features:
         weights = [block.get_parameter("weight") for block in self.blocks]

@@ -8,11 +8,12 @@ import torch
 
 from hcbm.data.schema import Schema
 from hcbm.models.architectures import ARCHITECTURES, Oracle
-from hcbm.models.backbone import Backbone, Sizes, SmallCNN
+from hcbm.models.backbone import Backbone, FromScratch, Sizes, SmallCNN
 from hcbm.models.base import Design, Model
+from hcbm.models.deep import DeepCNN
 from hcbm.support.machine import torch_threads
 from hcbm.support.seeds import stream
-from hcbm.training.recipe import Recipe
+from hcbm.training.recipe import PAPER, Recipe
 
 _GLOBAL_GENERATOR = threading.RLock()
 
@@ -27,18 +28,18 @@ def seeded(seed: int) -> Iterator[None]:
 
 def threads_for(model: torch.nn.Module) -> AbstractContextManager[None]:
     """One thread for the small network, and the caller's for a large one."""
-    small = isinstance(getattr(model, "backbone", None), SmallCNN)
+    small = isinstance(getattr(model, "backbone", None), FromScratch)
     return torch_threads(1 if small else torch.get_num_threads())
 
 
 def assemble(
     recipe: Recipe, schema: Schema, seed: int, backbone: Backbone | Sizes | None = None
 ) -> Model | Oracle:
-    """A new model on the small network, on ``backbone``, or on cached features of given sizes."""
+    """A new model on its own network, on ``backbone``, or on cached features of given sizes."""
     with seeded(seed):
         if recipe.model == "oracle":
             return Oracle(schema)
-        base = SmallCNN() if backbone is None else backbone
+        base = backbone or (SmallCNN() if recipe.network == PAPER else DeepCNN(recipe.network))
         sizes, module = (base, None) if isinstance(base, Sizes) else (base.sizes, base)
         design = Design(schema, sizes, recipe.dropout or 0.0, recipe.bottleneck, recipe.head_width)
         return ARCHITECTURES[recipe.model](design, module)

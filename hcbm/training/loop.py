@@ -16,6 +16,7 @@ from hcbm.models.base import Model, Output
 from hcbm.support.machine import backbone_threads, full_precision, hardware, torch_threads
 from hcbm.support.seeds import generator
 from hcbm.training.assembly import assemble
+from hcbm.training.augment import augment
 from hcbm.training.feeds import TensorFeed
 from hcbm.training.losses import ConceptLoss, target_loss
 from hcbm.training.problem import Part, Problem
@@ -125,7 +126,10 @@ class _Trainer:
         team.network.train()
         steps = []
         for rows, draw in zip(*batches, strict=True):
-            output = team(part.feed(rows, draw))
+            inputs = part.feed(rows, draw)
+            if (recipe.flips or recipe.shift) and isinstance(inputs, Tensor):
+                inputs = augment(inputs, draw, recipe.flips, recipe.shift)
+            output = team(inputs)
             loss = target = target_loss(output.target, part.targets[rows], self.schema)
             concept = torch.zeros_like(target)
             if output.concepts is not None and not recipe.two_stages:

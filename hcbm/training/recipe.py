@@ -1,5 +1,6 @@
 """A recipe: which model, and how it is trained."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
@@ -7,9 +8,10 @@ from functools import partial
 from typing import Any, Self
 
 from hcbm.models.architectures import CONCEPT_MODELS, MODELS
+from hcbm.models.deep import NETWORKS
 from hcbm.support.checks import number, one_of, whole
 
-FRESH = "fresh"
+FRESH, PAPER = "fresh", "paper"
 REGIMES = ("joint", "sequential", "independent")
 ENCODER = "encoder"  # the first stage of the other two regimes, which is stored like a run
 
@@ -30,6 +32,7 @@ class Recipe:
         lr_decay: Multiplies the learning rate every ``decay_every`` epochs: 0.7; 1 with a
             backbone and for the oracle.
         decay_every: 5; 10 with a backbone.
+        schedule: ``step`` decays the rate as above. ``cosine`` takes it smoothly to zero.
         concept_weight: Weighs the concept loss, a mean over concepts, against the target's.
         concept_decay: Multiplies the concept weight every epoch.
         batch_size: Images a step.
@@ -44,7 +47,12 @@ class Recipe:
         keep: Which epoch's weights are tested: ``last``, or by validation ``best_accuracy`` or
             ``best_loss``.
         patience: Stop after this many epochs without a lower validation loss.
-        backbone: A timm model's name. Without one, the paper's small network is trained.
+        network: What is trained from scratch: ``paper``, the paper's small network; ``deep``, four
+            blocks with BatchNorm; ``pooled``, which also forgets where a feature is; or
+            ``equivariant``, which also gives the same answer for an image turned by a quarter.
+        flips: Mirror and turn that network's training images at random, in all eight ways.
+        shift: Move them by up to this many of its 64 pixels, along each axis.
+        backbone: A timm model's name, to use in place of that network.
         weights: A file that holds the backbone's weights, or ``random``. By default, the
             published weights of that name.
         finetune: Train the backbone too.
@@ -61,6 +69,7 @@ class Recipe:
     dropout: float | None = None
     lr_decay: float | None = None
     decay_every: int | None = None
+    schedule: str = "step"
     concept_weight: float = 10.0
     concept_decay: float = 1.0
     batch_size: int = 16
@@ -71,6 +80,9 @@ class Recipe:
     balance_concepts: bool = False
     keep: str = "last"
     patience: int | None = None
+    network: str = PAPER
+    flips: bool = False
+    shift: int = 0
     backbone: str | None = None
     weights: str | None = None
     finetune: bool = False
@@ -86,8 +98,20 @@ class Recipe:
         unusable = [name for name in _BACKBONE_FIELDS if name in self.settings()]
         if unusable and self.backbone is None:
             raise ValueError(f"{unusable[0]} needs a backbone, such as 'resnet18.a1_in1k'.")
+        unusable = [name for name in _SCRATCH_FIELDS if name in self.settings()]
+        if unusable and self.backbone is not None:
+            raise ValueError(f"{unusable[0]} is for training from scratch, without a backbone.")
         if self.finetune and self.views not in (None, 0, FRESH):
             raise ValueError(f"views must be 0 or 'fresh' when fine-tuning, not {self.views}.")
+
+    @classmethod
+    def efficient(cls, model: str, **fields: Any) -> Self:
+        """A recipe that learns from few images, with no pretrained weights. ``fields`` change it.
+
+        It assumes that mirroring or turning an image changes none of its labels. If that is not so,
+        give ``network="pooled", flips=False``. The oracle sees no images, and keeps its defaults.
+        """
+        return cls(model, **({} if model == "oracle" else _EFFICIENT) | fields)
 
     def settings(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""
@@ -103,6 +127,8 @@ class Recipe:
         ignored = [] if self.model in CONCEPT_MODELS else list(_CONCEPT_FIELDS)
         if self.model != "cbm":
             ignored += ["head_width"]
+        if self.schedule == "cosine":
+            ignored += ["lr_decay", "decay_every"]
         if self.regime != "joint":
             ignored += ["concept_weight", "concept_decay"]
         if self.two_stages:
@@ -111,7 +137,7 @@ class Recipe:
             ignored += ["head_lr"]
         if self.model == "oracle":
             usual |= {"lr": 1e-2 if self.backbone is None else 1e-3, "lr_decay": 1.0}
-            ignored += ["dropout", "backbone", *_BACKBONE_FIELDS]
+            ignored += ["dropout", "backbone", *_BACKBONE_FIELDS, *_SCRATCH_FIELDS]
         filled = {name: value for name, value in usual.items() if getattr(self, name) is None}
         return replace(self, **filled | {name: DEFAULTS[name] for name in ignored})
 
@@ -128,9 +154,12 @@ class Recipe:
 
     def rates(self, epoch: int) -> tuple[float, float]:
         """The learning rate and the concept weight at an epoch, counted from 0."""
-        if not (self.lr and self.lr_decay and self.decay_every):
+        if self.lr and self.schedule == "cosine":
+            lr = self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
+        elif self.lr and self.lr_decay and self.decay_every:
+            lr = self.lr * self.lr_decay ** (epoch // self.decay_every)
+        else:
             return self.resolved().rates(epoch)
-        lr = self.lr * self.lr_decay ** (epoch // self.decay_every)
         if self.two_stages and self.head_lr:
             lr = self.head_lr
         return lr, self.concept_weight * self.concept_decay**epoch
@@ -158,6 +187,10 @@ def _regime(name: str, value: Any) -> str:
     return ENCODER if value == ENCODER else one_of(name, value, REGIMES)
 
 
+def _shift(name: str, value: Any) -> int:
+    return int(number(name, whole(name, value, low=0), 0, 32))
+
+
 def _views(name: str, value: Any) -> int | str:
     return one_of(name, value, [FRESH]) if isinstance(value, str) else whole(name, value, low=0)
 
@@ -167,6 +200,11 @@ DEFAULTS: dict[str, Any] = {
 }
 _CONCEPT_FIELDS = ("concept_weight", "concept_decay", "bottleneck", "regime", "balance_concepts")
 _BACKBONE_FIELDS = ("weights", "finetune", "image_size", "views")
+_SCRATCH_FIELDS = ("network", "flips", "shift")
+_EFFICIENT: dict[str, Any] = {
+    "network": "equivariant", "flips": True, "shift": 4,
+    "schedule": "cosine", "lr": 0.0015, "dropout": 0.1, "epochs": 60,
+}  # fmt: skip
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "model": partial(one_of, allowed=MODELS),
     "epochs": whole,
@@ -174,6 +212,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "dropout": partial(number, low=0, high=1, ends="[)"),
     "lr_decay": partial(number, low=0, high=1, ends="(]"),
     "decay_every": whole,
+    "schedule": partial(one_of, allowed=("step", "cosine")),
     "concept_weight": partial(number, low=0),
     "concept_decay": partial(number, low=0, high=1, ends="(]"),
     "batch_size": whole,
@@ -184,6 +223,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "balance_concepts": partial(one_of, allowed=(False, True)),
     "keep": partial(one_of, allowed=("last", "best_accuracy", "best_loss")),
     "patience": whole,
+    "network": partial(one_of, allowed=(PAPER, *NETWORKS)),
+    "flips": partial(one_of, allowed=(False, True)),
+    "shift": _shift,
     "backbone": _text,
     "weights": _text,
     "finetune": partial(one_of, allowed=(False, True)),
