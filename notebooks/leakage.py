@@ -29,6 +29,7 @@ from hcbm.analysis.leakage import sis
 from hcbm.report import control, findings, plots
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
+from hcbm.report.style import HYBRIDS, by_data
 from hcbm.studies.reliance import reliance
 from hcbm.studies.tables import recorded
 from hcbm.training.stages import true_logits
@@ -109,7 +110,7 @@ say(findings.bullets(*control.response(birds.runs)))
 # %% tags=["remove-input"]
 show_source(sis)
 results = recorded("reliance")
-sets = control.by_data(results.runs)
+sets = by_data(results.runs)
 usual, scarce = sets.values()
 panels = {"accuracy": "Test accuracy (%)", "corrected": "Error, all corrected (%)", "sis": "SIS"}
 for title, rows, origin in (
@@ -122,7 +123,7 @@ for title, rows, origin in (
         f"{findings.seeds_note(rows)} A small dot is one seed.",
         origin,
     )
-    hybrids = rows[rows["model"].isin(control.HYBRIDS)].groupby("model")["sis"].mean()
+    hybrids = rows[rows["model"].isin(HYBRIDS)].groupby("model")["sis"].mean()
     say(
         f"{findings.comparison(rows, 'cbm_res', 'cbm')} The hybrids keep their class on "
         f"{findings.span(hybrids)} of the images when they lose their side "

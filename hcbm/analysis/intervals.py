@@ -37,6 +37,16 @@ def share_interval(hits: int, count: int, level: float = 0.95) -> Interval:
     return Interval(hits / count if count else math.nan, float(low), float(high))
 
 
+def share_difference(
+    first: tuple[int, int], second: tuple[int, int], level: float = 0.95
+) -> Interval:
+    """One (hits, count) less another, by Newcombe's square-and-add of their exact intervals."""
+    a, b = share_interval(*first, level), share_interval(*second, level)
+    below = math.hypot(a.mean - a.low, b.high - b.mean)
+    above = math.hypot(a.high - a.mean, b.mean - b.low)
+    return Interval(a.mean - b.mean, a.mean - b.mean - below, a.mean - b.mean + above)
+
+
 def summarise(
     table: pd.DataFrame, metric: str | None = None, by: str | Sequence[str] | None = None
 ) -> pd.DataFrame:

@@ -6,9 +6,9 @@ import pandas as pd
 
 from hcbm.analysis.intervals import t_interval
 from hcbm.report.attacks import rate
-from hcbm.report.control import HYBRIDS, with_corrected
+from hcbm.report.control import with_corrected
 from hcbm.report.findings import completed, upper_first
-from hcbm.report.style import name
+from hcbm.report.style import HYBRIDS, name
 
 SMALL_LEAK = 0.05  # of CTL, below which the opening does not mention it
 

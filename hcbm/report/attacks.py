@@ -8,8 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hcbm.analysis.intervals import Interval, share_interval, t_interval
-from hcbm.report.control import short
-from hcbm.report.style import ACCENT, LOOKS, MUTED, Look, canvas, name, with_legend
+from hcbm.report.style import ACCENT, LOOKS, MUTED, Look, canvas, name, short, with_legend
 
 METHODS = {
     "masked": Look("Algorithm 1", "#333333", "o"),

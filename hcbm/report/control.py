@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from hcbm.analysis.intervals import t_interval
 from hcbm.report.findings import completed, estimate, upper_first
-from hcbm.report.style import LOOKS, canvas, name, shifts, with_legend
+from hcbm.report.style import HYBRIDS, LOOKS, by_data, canvas, name, shifts, short, with_legend
 from hcbm.studies.regimes import ALL_CONCEPTS
 
 ORDERS = {
@@ -19,16 +19,6 @@ ORDERS = {
     "uncertain": "Least certain first",
     "validation": "Chosen on validation",
 }
-HYBRIDS = ("cbm_res", "cbm_skip", "scm")
-
-
-def short(data: str) -> str:
-    """A data set's name, for a panel's title."""
-    return data.removeprefix("ConceptShapes (").partition(", s =")[0].partition(" (")[0]
-
-
-def by_data(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    return {short(str(data)): rows for data, rows in table.groupby("data", sort=False)}
 
 
 def error_axis(table: pd.DataFrame) -> tuple[str, float]:

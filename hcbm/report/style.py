@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import matplotlib
+import pandas as pd
 from matplotlib.figure import Figure
 
 
@@ -35,6 +36,7 @@ LOOKS = Looks(
     oracle=Look("Oracle", "#CC79A7", "P"),
     untrained=Look("Untrained", "#8C8C8C", "x"),
 )
+HYBRIDS = ("cbm_res", "cbm_skip", "scm")
 ACCENT, MUTED = "#D55E00", "#8C8C8C"  # for what is not a model
 
 
@@ -50,6 +52,15 @@ def name(model: str) -> str:
         "hard": "the independent hard CBM",
     } | {regime: f"the {regime} CBM" for regime in ("joint", "sequential", "independent")}
     return spelt.get(kind, LOOKS[kind].name) + mark + number
+
+
+def short(data: str) -> str:
+    """A data set's name, for a panel's title."""
+    return data.removeprefix("ConceptShapes (").partition(", s =")[0].partition(" (")[0]
+
+
+def by_data(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    return {short(str(data)): rows for data, rows in table.groupby("data", sort=False)}
 
 
 def canvas(width: float, height: float, rows: int = 1, columns: int = 1, **shared: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,14 @@ from typing import Any
 import pandas as pd
 
 from hcbm.data.dataset import Dataset
-from hcbm.data.shapes.generate import concept_shapes
 from hcbm.data.shapes.graded import graded_shapes
 from hcbm.experiments.sweep import fit
-from hcbm.studies import exposure, photographs, tables
+from hcbm.studies import exposure, photographs, replication, scarcity, tables
 from hcbm.studies.exposure import VICTIM
 from hcbm.studies.regimes import ALL_CONCEPTS, EPOCHS, one_concept
 from hcbm.studies.regions import CUB_GROUPS, region_scores, saliency_runs
 from hcbm.studies.reliance import attribution_agreement, reliance
+from hcbm.studies.replication import shapes
 from hcbm.studies.tables import Step
 from hcbm.support.checks import one_of
 from hcbm.training.recipe import Recipe
@@ -26,16 +26,20 @@ SMALL, FROZEN = Recipe("cbm"), Recipe("cbm", backbone=photographs.BACKBONE, lr=1
 WEIGHTS = (0.01, 0.1, 10.0, 100.0)  # values of λ beside 1
 LEVELS = (2, 4, 8, 16, 32, 64, 102)  # ε, out of 255
 Steps = Iterator[Step]
-_shapes = cache(concept_shapes)
 
 
 def record(name: str, data: Dataset | None, folder: Path) -> Path:
+    planned = steps(name, data, folder)
+    return tables.record(
+        name, planned, {} if data is None else photographs.describe_data(data), folder
+    )
+
+
+def steps(name: str, data: Dataset | None, folder: Path) -> list[Step]:
     name = one_of("TABLE", name, [*SYNTHETIC, *REAL])
     if (name in REAL) != (data is not None):
         raise ValueError(f"The table {name} {'needs' if name in REAL else 'takes no'} DATA.")
-    if data is None:
-        return tables.record(name, SYNTHETIC[name](folder), {}, folder)
-    return tables.record(name, REAL[name](data), photographs.describe_data(data), folder)
+    return list(SYNTHETIC[name](folder) if data is None else REAL[name](data, folder))
 
 
 def _step(data: Dataset, seed: int, compute: Callable[[], pd.DataFrame], **more: Any) -> Step:
@@ -44,7 +48,7 @@ def _step(data: Dataset, seed: int, compute: Callable[[], pd.DataFrame], **more:
 
 
 def _one_concept(_: Path) -> Steps:
-    sets = (graded_shapes(), 1000), (_shapes(10, 5), 100)
+    sets = (graded_shapes(), 1000), (shapes(10, 5), 100)
     for seed, (data, size) in product(range(5), sets):
         for concept in [*data.concept_names, ALL_CONCEPTS]:
             column = partial(
@@ -92,14 +96,12 @@ def _attack_search(_: Path) -> Steps:
     def search(data: Dataset) -> pd.DataFrame:
         return exposure.search_attack(fit(data, VICTIM, 250), data)
 
-    return (_step(data, 0, partial(search, data)) for data in (_shapes(10, 5), _shapes(21, 9)))
+    return (_step(data, 0, partial(search, data)) for data in (shapes(10, 5), shapes(21, 9)))
 
 
 def _attack_table(folder: Path) -> Steps:
-    if not (folder / "attack_search.csv").exists():
-        raise ValueError(f"This table uses the winners of attack_search, which {folder} lacks.")
-    trials = tables.recorded("attack_search", folder).runs
-    for seed, data in [*product(range(2), (_shapes(10, 5), _shapes(21, 9))), (2, _shapes(10, 5))]:
+    trials = tables.needed("attack_search", folder)
+    for seed, data in product(range(3), (shapes(10, 5), shapes(21, 9))):
         best = exposure.best_settings(trials[trials["data"] == data.name])
         yield _attack(data, "cbm", VICTIM, seed, None, method="masked", **best)
         yield _attack(data, "cbm", VICTIM, seed, None, method="pgd", alpha=best["alpha"])
@@ -108,17 +110,17 @@ def _attack_table(folder: Path) -> Steps:
 
 def _attack_epsilon(_: Path) -> Steps:
     for seed, level, method in product(range(3), LEVELS, ("masked", "planned")):
-        yield _attack(_shapes(10, 5), "cbm", VICTIM, seed, 128, method=method, epsilon=level / 255)
+        yield _attack(shapes(10, 5), "cbm", VICTIM, seed, 128, method=method, epsilon=level / 255)
 
 
 def _attack_models(_: Path) -> Steps:
     recipes = exposure.victims() | {"cbm_untuned": SMALL}
     for seed, (name, recipe) in product(range(3), recipes.items()):
         for options in ({"method": "masked"}, {"method": "planned"}):
-            yield _attack(_shapes(10, 5), name, recipe, seed, 128, **options)
+            yield _attack(shapes(10, 5), name, recipe, seed, 128, **options)
 
 
-def _attack_cub(data: Dataset) -> Steps:
+def _attack_cub(data: Dataset, _: Path) -> Steps:
     """At the paper's 224 pixels Algorithm 1 takes a core a minute an image, so most are smaller."""
     settings = dict.fromkeys(("masked", "pgd"), exposure.CUB_SETTINGS)
     settings["planned"] = {"epsilon": 1 / 255, "steps": 100}
@@ -129,20 +131,30 @@ def _attack_cub(data: Dataset) -> Steps:
 
 
 SYNTHETIC: dict[str, Callable[[Path], Steps]] = {
+    "search": replication.search,
+    "data_efficiency": replication.data_efficiency,
+    "signal": replication.signal,
+    "five_concepts": replication.five_concepts,
+    "hard_bottleneck": replication.hard_bottleneck,
+    "efficient": scarcity.efficient,
+    "efficient_ablation": scarcity.ablation,
     "one_concept": _one_concept,
-    "reliance": lambda _: _by_seed(reliance, [_shapes(10, 9), _shapes(21, 5)], SMALL, 100, 5),
-    "attribution": lambda _: _by_seed(attribution_agreement, [_shapes(10, 9)], SMALL, 100, 5),
-    "saliency": lambda _: _by_seed(_saliency, [_shapes(10, 9)], SMALL, 100, 5),
+    "reliance": lambda _: _by_seed(reliance, [shapes(10, 9), shapes(21, 5)], SMALL, 100, 5),
+    "attribution": lambda _: _by_seed(attribution_agreement, [shapes(10, 9)], SMALL, 100, 5),
+    "saliency": lambda _: _by_seed(_saliency, [shapes(10, 9)], SMALL, 100, 5),
     "attack_search": _attack_search,
     "attack_table": _attack_table,
     "attack_epsilon": _attack_epsilon,
     "attack_models": _attack_models,
 }
-REAL: dict[str, Callable[[Dataset], Steps]] = {
-    "cub": lambda data: photographs.design_steps(data, photographs.cub_design()),
-    "wbcatt": lambda data: photographs.design_steps(data, photographs.wbcatt_design()),
-    "reliance_cub": lambda data: _by_seed(reliance, [data], FROZEN, None, 3),
-    "attribution_cub": lambda data: _by_seed(attribution_agreement, [data], FROZEN, None, 3),
-    "saliency_cub": lambda data: _by_seed(_saliency, [data], FROZEN, None, 3),
+REAL: dict[str, Callable[[Dataset, Path], Steps]] = {
+    "cub_search": photographs.cub_search,
+    "cub": photographs.cub,
+    "efficient_authors": scarcity.on_authors_images,
+    "efficient_wbcatt": scarcity.on_cells,
+    "wbcatt": lambda data, _: photographs.design_steps(data, photographs.wbcatt_design()),
+    "reliance_cub": lambda data, _: _by_seed(reliance, [data], FROZEN, None, 3),
+    "attribution_cub": lambda data, _: _by_seed(attribution_agreement, [data], FROZEN, None, 3),
+    "saliency_cub": lambda data, _: _by_seed(_saliency, [data], FROZEN, None, 3),
     "attack_cub": _attack_cub,
 }

@@ -1,9 +1,7 @@
 """The first paper's sweeps on real images: CUB and WBCAtt."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,14 +12,14 @@ import torch
 from hcbm.analysis.metrics import mpo
 from hcbm.data.dataset import Dataset
 from hcbm.data.inspection import describe
-from hcbm.experiments.run import load_run
+from hcbm.experiments.run import Run
 from hcbm.experiments.runner import ALL, Runner, Size
-from hcbm.experiments.sweep import sweep
-from hcbm.models.architectures import ARCHITECTURES, CONCEPT_MODELS
-from hcbm.studies.tables import Results, Step
+from hcbm.models.architectures import ARCHITECTURES, CONCEPT_MODELS, MODELS
+from hcbm.studies.sweeps import search_step, sweep_step, tuned_rows, winner
+from hcbm.studies.tables import Results, Step, needed
 from hcbm.training.recipe import Recipe
 
-BACKBONE, SEEDS = "resnet18.a1_in1k", 3
+BACKBONE, SEEDS, CUB_SEARCH_SIZE = "resnet18.a1_in1k", 3, 15
 CUB_SIZES: list[Size] = [5, 10, 15, 20, 25, ALL]
 Design = list[tuple[list[Recipe], Sequence[Size]]]  # sweeps: their recipes and sizes
 
@@ -32,11 +30,11 @@ def cub_design(
     epochs: int = 50,
     sizes: Sequence[Size] = CUB_SIZES,
 ) -> Design:
-    """Five models on a frozen backbone, and the four with concepts again with hard bottlenecks."""
-    base = Recipe("standard", backbone=backbone, weights=weights, lr=1e-3, epochs=epochs)
-    soft = [replace(base, model=model) for model in ARCHITECTURES]
+    """Six models on a frozen backbone, and the four with concepts again with hard bottlenecks."""
+    base = Recipe("standard", backbone=backbone, weights=weights, epochs=epochs)
+    soft = [replace(base, model=model) for model in MODELS]
     hard = [replace(base, model=model, bottleneck="hard") for model in CONCEPT_MODELS]
-    return [(soft + hard, sizes)]
+    return [(soft, sizes), (hard, sizes)]
 
 
 def wbcatt_design(
@@ -50,44 +48,43 @@ def wbcatt_design(
     return [([frozen, scratch], [size]), ([finetuned], [size]), ([*every_model, scratch], [ALL])]
 
 
-def run_design(data: Dataset, design: Design, seeds: int | list[int], origin: str) -> Results:
+def run_design(
+    data: Dataset, design: Design, seeds: int | list[int], origin: str, tuning: str = "defaults"
+) -> Results:
     if data.regression:
         raise ValueError(f"This chapter compares accuracies, and {data.name} has no classes.")
-    list(design_steps(data, design, seeds=1))  # checks every run before training any
-    tables = [_sweep(data, recipes, sizes, seeds) for recipes, sizes in design]
+    with Runner(data) as runner:  # checks every run before training any
+        for recipes, sizes in design:
+            for recipe, size in product(recipes, sizes):
+                runner.plan(recipe, size, 0)
+    tables = [
+        tuned_rows(data, recipes, sizes, seeds, tuning, CUB_SEARCH_SIZE, _network)
+        for recipes, sizes in design
+    ]
     return Results(pd.concat(tables, ignore_index=True), describe_data(data), origin)
 
 
-def design_steps(data: Dataset, design: Design, seeds: int = SEEDS) -> Iterator[Step]:
-    """A step for each seed of each sweep, known by its runs' keys."""
-    with Runner(data) as runner:
-        for seed, (recipes, sizes) in product(range(seeds), design):
-            keys = [runner.plan(recipe, size, seed).key for recipe, size in product(recipes, sizes)]
-            yield Step({"key": keys}, partial(_sweep, data, recipes, sizes, [seed]))
+def design_steps(data: Dataset, design: Design) -> Iterator[Step]:
+    for seed, (recipes, sizes) in product(range(SEEDS), design):
+        yield sweep_step(lambda: data, recipes, sizes, seed, _network)
 
 
-def _sweep(
-    data: Dataset, recipes: list[Recipe], sizes: Sequence[Size], seeds: int | list[int]
-) -> pd.DataFrame:
-    table, extras = sweep(data, recipes, sizes, seeds), []
-    for run in map(load_run, table["key"]):
-        recipe, binary = run.recipe, ~run.schema.numeric
-        network = (
-            "scratch" if recipe.backbone is None else "finetuned" if recipe.finetune else "frozen"
-        )
-        backbone = (
-            f"{recipe.backbone} with {Path(recipe.weights).name}"
-            if recipe.weights
-            else recipe.backbone
-        )
-        extra = {"network": network, "backbone": backbone, "bottleneck": recipe.bottleneck}
-        if "mpo_1" in run.metrics and (logits := run.predictions.concepts) is not None:
-            curve = mpo(logits[:, binary], data.test.concepts[:, binary]).tolist()
-            extra["mpo"] = json.dumps(
-                [round(share, 4) for share in curve if share], separators=(",", ":")
-            )
-        extras.append(extra | {"hardware": run.details["environment"]["hardware"]})
-    return table.join(pd.DataFrame(extras))
+def cub_search(data: Dataset, _: Path) -> Iterator[Step]:
+    bases = [base for recipes, _ in cub_design() for base in recipes if base.model != "oracle"]
+    return (search_step(lambda: data, base, CUB_SEARCH_SIZE) for base in bases)
+
+
+def cub(data: Dataset, folder: Path) -> Iterator[Step]:
+    trials = needed("cub_search", folder)
+    tuned = [([winner(base, trials) for base in bases], sizes) for bases, sizes in cub_design()]
+    return design_steps(data, tuned)
+
+
+def _network(run: Run) -> dict[str, Any]:
+    recipe = run.recipe
+    network = "scratch" if recipe.backbone is None else "finetuned" if recipe.finetune else "frozen"
+    file = f" with {Path(recipe.weights).name}" if recipe.weights else ""
+    return {"network": network, "backbone": recipe.backbone and recipe.backbone + file}
 
 
 def describe_data(data: Dataset) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,14 +27,19 @@ class Results:
 
 @dataclass(frozen=True)
 class Step:
-    """Rows that are computed and saved together. ``where`` gives their values in some columns."""
+    """Rows that are computed and saved together. ``where`` gives their values in some columns.
+
+    ``parts`` are the same rows in smaller steps, where they can be had one by one.
+    """
 
     where: Mapping[str, Collection[Any]]
     compute: Callable[[], pd.DataFrame]
+    parts: Sequence["Step"] = ()
 
     def labelled(self, **columns: Any) -> "Step":
         where = {**self.where, **{name: [value] for name, value in columns.items()}}
-        return Step(where, lambda: self.compute().assign(**columns))
+        parts = [part.labelled(**columns) for part in self.parts]
+        return Step(where, lambda: _in_front(self.compute(), columns), parts)
 
     def rows_in(self, table: pd.DataFrame) -> "pd.Series[bool]":
         found = table.reindex(columns=list(self.where))
@@ -54,6 +59,13 @@ def recorded(name: str, folder: Path | None = None) -> Results:
     if "size" in runs:
         runs["size"] = [int(size) if size.isdecimal() else size for size in runs["size"]]
     return Results(runs, about["data"], f"A recorded result, from `book/results/{name}.csv`.")
+
+
+def needed(name: str, folder: Path | None) -> pd.DataFrame:
+    """The rows of a search, for a table that uses its winners."""
+    if not ((folder or default_folder()) / f"{name}.csv").exists():
+        raise ValueError(f"This table uses the winners of {name}, which {folder} lacks.")
+    return recorded(name, folder).runs
 
 
 def record(name: str, steps: Iterable[Step], about: dict[str, Any], folder: Path) -> Path:
@@ -77,6 +89,10 @@ def record(name: str, steps: Iterable[Step], about: dict[str, Any], folder: Path
             table = pd.concat([table, rows], ignore_index=True) if len(table) else rows
             write_csv(table.round(6), path)
     return path
+
+
+def _in_front(rows: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:
+    return rows.assign(**columns)[list(dict.fromkeys([*columns, *rows.columns]))]
 
 
 def _commit() -> str:

@@ -1,0 +1,88 @@
+"""Opsahl and Antun's claims about the concept attack."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import pandas as pd
+
+from hcbm.analysis.intervals import Interval, share_difference, share_interval
+from hcbm.analysis.verdicts import Claim, Effect
+from hcbm.report.claims.measures import by_seed, effect, select
+from hcbm.report.style import by_data
+from hcbm.studies.tables import recorded
+
+UNSEEN = 8  # levels of 255: the customary budget for a change that is not to be noticed
+
+
+def on_the_attack() -> Iterator[Claim]:
+    runs = recorded("attack_table").runs
+    shapes = by_data(runs.assign(rate=runs["success"] / runs["attacked"]))
+    birds = select(recorded("attack_cub").runs, pixels=224)
+    masked, pgd = (select(birds, method=method).iloc[0] for method in ("masked", "pgd"))
+    images = f"{masked['attacked']} images"
+
+    rates = {title: by_seed(rows, "rate", method="masked") for title, rows in shapes.items()}
+    on_birds = _in_points(partial(share_interval, *_counts(masked)))
+    yield Claim(
+        "The attack succeeds on a substantial share of images",
+        "§5.3",
+        "Algorithm 1's success rate in percent, before rounding to 8 bits.",
+        [effect(title, rate, above=10) for title, rate in rates.items()]
+        + [Effect("CUB", on_birds, images, above=10)],
+    )
+    gains = {t: rates[t] - by_seed(rows, "rate", method="pgd") for t, rows in shapes.items()}
+    yield Claim(
+        "It beats PGD on ConceptShapes",
+        "Table 1",
+        "Its success rate less PGD's on the same model, in points.",
+        [effect(title, gain, above=0) for title, gain in gains.items()],
+    )
+    yield Claim(
+        "It beats PGD on CUB",
+        "Table 1",
+        "The same, for one model at 224 pixels.",
+        [Effect("CUB", _difference(masked, pgd), images, above=0)],
+    )
+
+    proxy = "Nobody was asked to look. We take the largest change to a pixel, in levels of 255"
+    yield Claim(
+        "Its images look the same as the originals, on ConceptShapes",
+        "§3.3",
+        f"{proxy}, as a median over the successes.",
+        [
+            effect(t, by_seed(rows, "change", 1, method="masked"), below=UNSEEN)
+            for t, rows in shapes.items()
+        ],
+    )
+    reach = Interval(masked["change"], 0, 255 * masked["alpha"] * masked["steps"])
+    yield Claim(
+        "Its images look the same as the originals, on CUB",
+        "§3.3, Figure 1",
+        "The same. The interval is all that the attack's steps can reach.",
+        [Effect("CUB", lambda _: reach, images, below=UNSEEN)],
+    )
+
+    effects = []
+    for title, line in by_data(select(recorded("attack_search").runs, stage="line")).items():
+        worst, best = (line.sort_values("success").iloc[end] for end in (0, -1))
+        effects.append(
+            Effect(title, _difference(best, worst), f"{best['attacked']} images", below=5)
+        )
+    yield Claim(
+        "The value of β hardly matters",
+        "appendix C",
+        "The best success rate on the line of β less the worst, in points.",
+        effects,
+    )
+
+
+def _counts(row: "pd.Series[int]") -> tuple[int, int]:
+    return int(row["success"]), int(row["attacked"])
+
+
+def _difference(first: "pd.Series[int]", second: "pd.Series[int]") -> Callable[[float], Interval]:
+    return _in_points(partial(share_difference, _counts(first), _counts(second)))
+
+
+def _in_points(interval: Callable[[float], Interval]) -> Callable[[float], Interval]:
+    return lambda level: Interval(*(100 * value for value in interval(level)))
