@@ -12,6 +12,8 @@ parts:
       - file: notebooks/sweep
       - file: notebooks/search
       - file: notebooks/mpo
+      - file: notebooks/variations
+      - file: notebooks/efficient
   - caption: Real images
     chapters:
       - file: notebooks/cub
@@ -25,6 +27,9 @@ parts:
     chapters:
       - file: notebooks/attack
       - file: notebooks/planned
+  - caption: Conclusion
+    chapters:
+      - file: notebooks/verdicts
   - caption: Manual
     chapters:
       - file: book/manual/install

@@ -21,6 +21,7 @@ cub_classes = None  # use only the first so many
 cub_sizes = None  # images a class, such as 5,10,all
 seeds = None  # a count or a list
 epochs = None
+tuning = None  # defaults; once, to search at one size; or each, to search at every size
 backbone = "resnet18.a1_in1k"  # the paper's weights are resnet18.tv_in1k
 weights = None  # a file that holds the backbone's weights
 
@@ -31,13 +32,18 @@ import hcbm
 from hcbm.report import findings, plots, recorded
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
+from hcbm.report.style import HYBRIDS
 from hcbm.studies import photographs, tables
 
 full = {"cub_sizes": photographs.CUB_SIZES, "seeds": 3}
-by_profile = {"smoke": {"cub_sizes": [5], "cub_classes": 2}, "quick": full, "paper": full}
+by_profile = {
+    "smoke": {"cub_sizes": [5], "cub_classes": 2},
+    "quick": full | {"tuning": "once"},
+    "paper": full | {"tuning": "each"},
+}
 settings = read_parameters(
     profile, by_profile, cub=cub, cub_classes=cub_classes, cub_sizes=cub_sizes, seeds=seeds,
-    epochs=epochs, backbone=backbone, weights=weights,
+    epochs=epochs, tuning=tuning, backbone=backbone, weights=weights,
 )  # fmt: skip
 
 # %% [markdown]
@@ -57,23 +63,27 @@ settings = read_parameters(
 #
 # Since $\phi$ never changes, it runs once for each of a few random crops of an image, and training
 # picks among those. A subset of size $n$ has up to $0.8n$ training and $0.2n$ validation images a
-# class. The learning rate is 0.001 for every model; the paper searches three values.
+# class. Each model, soft and hard, gets the paper's search of six points. The recorded runs search
+# once, at size 15, where the paper searches at every size.
 
 # %% tags=["remove-input"]
 show_source(photographs.cub_design)
 
 # %%
 if settings.cub is None:
-    results = tables.recorded("cub")
+    results, settings.tuning = tables.recorded("cub"), "once"
 else:
     data = hcbm.load(settings.cub, classes=settings.cub_classes)
     design = photographs.cub_design(
         settings.backbone, settings.weights, settings.epochs, settings.cub_sizes
     )
-    results = photographs.run_design(data, design, settings.seeds, settings.profile)
+    results = photographs.run_design(
+        data, design, settings.seeds, settings.profile, settings.tuning
+    )
 
 # %% tags=["remove-input"]
-runs, about = results.runs, results.data
+about, oracle = results.data, results.runs[results.runs["model"] == "oracle"]
+runs = results.runs.drop(oracle.index)
 soft, hard = (runs[runs["bottleneck"] == kind] for kind in ("soft", "hard"))
 sizes = list(runs["size"].unique())
 say(recorded.provenance(results, "cub"))
@@ -94,14 +104,13 @@ panels = {
 show_figure(
     plots.accuracy_by_size(panels, shared_scale=True),
     f"Test accuracy on {about['classes']} classes of CUB",
-    f"Means of {runs['seed'].nunique()} seeds, with 95% intervals. The standard model is the same "
-    "in both panels. These are the experiments of the paper's Figures 5 and A.1.",
+    f"{findings.TUNING_NOTES[settings.tuning]} {findings.seeds_note(runs)} The standard model is "
+    "the same in both panels. These are the experiments of the paper's Figures 5 and A.1.",
     results.origin,
 )
 say("With a soft bottleneck: test accuracy in percent, plus or minus half the interval.")
-show_table(findings.accuracy_table(soft))
-hybrids = ["cbm_res", "cbm_skip", "scm"]
-say(findings.bullets(*(findings.tally(soft, hybrids, rival) for rival in ("standard", "cbm"))))
+show_table(findings.accuracy_table(pd.concat([soft, oracle])))
+say(findings.bullets(*(findings.tally(soft, HYBRIDS, rival) for rival in ("standard", "cbm"))))
 
 # %% [markdown]
 # ## What does rounding cost?
@@ -112,7 +121,7 @@ say(findings.bullets(*(findings.tally(soft, hybrids, rival) for rival in ("stand
 largest = runs[runs["size"] == sizes[-1]]
 kinds = dict(list(largest.groupby("bottleneck")))
 say(
-    findings.bullets(*findings.changes(findings.variants(kinds, ["cbm", *hybrids]), "soft", "hard"))
+    findings.bullets(*findings.changes(findings.variants(kinds, ["cbm", *HYBRIDS]), "soft", "hard"))
 )
 
 # %% [markdown]
@@ -143,6 +152,6 @@ say(findings.concept_quality(curves["Soft bottleneck"], about["mpo_all_absent"])
 #
 # - Beating the baseline does not show that a model *sees* the concepts. They are fixed by the
 #   class, so a model that recognises the species can recite them all.
-# - For the same reason, the true concepts give the class away, and the oracle is left out.
+# - For the same reason, the true concepts give the class away, so the figures omit the oracle.
 # - Concepts that vary from image to image make a better test. The [next chapter](wbcatt.ipynb) has
 #   them.

@@ -29,9 +29,10 @@ epochs = None
 import torch
 
 import hcbm
-from hcbm.report import findings, plots
+from hcbm.report import findings, plots, recorded
 from hcbm.report.page import say, show_figure, show_source
 from hcbm.report.parameters import read_parameters
+from hcbm.studies import tables
 
 by_profile = {"smoke": {"size": 20}, "quick": {"size": 100}, "paper": {"size": 250}}
 settings = read_parameters(
@@ -81,10 +82,26 @@ show_figure(
     plots.mpo_curves({"": curves}, all_absent, settings.concepts),
     f"MPO at size {settings.size}",
     f"{data.name}. Means of {table['seed'].nunique()} seeds, with 95% intervals as bands. "
-    "This is the experiment of the paper's Figure 8.",
+    "Every model has its default settings.",
     settings.profile,
 )
 say(findings.concept_quality(curves, all_absent))
+
+# %% [markdown]
+# The paper's Figure 8 is the same curve for tuned models at size 250. We draw it on a larger scale.
+
+# %% tags=["remove-input"]
+full = tables.recorded("data_efficiency")
+largest = full.runs[full.runs["size"] == 250]
+panels = {title: recorded.curves(rows, 9) for title, rows in recorded.by_classes(largest).items()}
+show_figure(
+    plots.mpo_curves(panels, None, 5),
+    "MPO of the tuned models at size 250",
+    f"Nine concepts. {findings.seeds_note(largest)}",
+    full.origin,
+)
+spoilt = largest.groupby(["classes", "model"])["mpo_1"].mean().dropna()
+say(f"On these sets, {findings.span(spoilt)} of a model's explanations have at least one error.")
 
 # %% [markdown]
 # ## Which concepts go wrong?
@@ -115,3 +132,5 @@ say(
 #   can infer a faint one from the obvious ones. `-p signal 0.5` takes that short cut away.
 # - {cite:t}`opsahl2024` contrast ConceptShapes with real birds, whose concepts they find are not
 #   learned. The [CUB chapter](cub.ipynb) puts that to the same test.
+#
+# First, the [next chapter](variations.ipynb) asks what happens when the concepts say less.

@@ -216,3 +216,5 @@ say(
 # - The proof covers only this kind of attack. An image can still fool a hard CBM by changing a
 #   concept, but then the explanation changes too.
 # - `hcbm attack` [does all this](../book/manual/attacks.md) for any stored run.
+#
+# That was the last experiment. The [verdicts](verdicts.ipynb) set them all against the papers.

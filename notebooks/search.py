@@ -32,10 +32,11 @@ scheduler = None  # the address of a Dask cluster
 # %%
 import hcbm
 from hcbm.experiments.spaces import preset
-from hcbm.report import findings, plots, searches
+from hcbm.report import findings, plots, recorded, searches
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.report.style import name
+from hcbm.studies import replication, tables
 from hcbm.support.checks import listed
 
 by_profile = {
@@ -132,6 +133,28 @@ if "standard" in settings.models:
         if m != "standard"
     ]
 say(findings.bullets(*sentences))
+
+# %% [markdown]
+# ## The whole grid
+#
+# The recorded experiments of this book use the winners of all 48 points, for every model and set.
+# Those searches ran at size 100, with pruning.
+
+# %% tags=["remove-input"]
+full = tables.recorded("search")
+best = replication.winners()
+show_table(
+    searches.winners_by_classes(best),
+    searches.effort(full.runs, best[10]["cbm"].epochs),
+    full.origin,
+)
+hardest, trials = list(recorded.by_classes(full.runs).items())[-1]
+show_figure(
+    plots.trials_by_setting(searches.settings_columns(trials), searches.SETTINGS),
+    f"Every trial with {hardest}",
+    "Lower is better, on a log scale. A hollow marker is a pruned trial.",
+    full.origin,
+)
 
 # %% [markdown]
 # ## What to take away

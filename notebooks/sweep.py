@@ -22,6 +22,7 @@ concepts = 9  # 5 or 9
 signal = 0.98  # from 0.5 to 1
 models = "standard,cbm,cbm_res,cbm_skip,scm,oracle"
 bottleneck = "soft"  # or hard
+tuning = None  # defaults; once, to search at one size; or each, to search at every size
 per_class = None
 epochs = None
 workers = None  # by default one a core
@@ -30,14 +31,19 @@ scheduler = None  # the address of a Dask cluster
 # %%
 import hcbm
 from hcbm.data.subsets import draw_subset
-from hcbm.report import findings, plots
+from hcbm.report import findings, plots, recorded
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
+from hcbm.report.style import HYBRIDS
+from hcbm.studies import tables
+from hcbm.studies.replication import SEARCH_SIZE
+from hcbm.studies.sweeps import tuned_rows
 
+by_profile = {"paper": {"tuning": "each"}}
 settings = read_parameters(
-    profile, subset_sizes=subset_sizes, seeds=seeds, classes=classes, concepts=concepts,
-    signal=signal, models=models, bottleneck=bottleneck, per_class=per_class, epochs=epochs,
-    workers=workers, scheduler=scheduler,
+    profile, by_profile, tuning=tuning, subset_sizes=subset_sizes, seeds=seeds, classes=classes,
+    concepts=concepts, signal=signal, models=models, bottleneck=bottleneck, per_class=per_class,
+    epochs=epochs, workers=workers, scheduler=scheduler,
 )  # fmt: skip
 
 # %% [markdown]
@@ -51,10 +57,11 @@ settings = read_parameters(
 show_source(draw_subset)
 
 # %% [markdown]
-# ## The sweep
+# ## This build's sweep
 #
-# Every model has its default settings. The paper tunes each model at each size, so a model that
-# needs tuning looks worse here; the [next chapter](search.ipynb) measures by how much.
+# `hcbm.sweep(data, recipes, sizes, seeds)` trains every combination. The paper also tunes each
+# model at each size, which takes hours, so only the `paper` profile does that. At its default
+# settings, a model that needs tuning looks worse than it is.
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
@@ -62,13 +69,9 @@ recipes = [
     hcbm.Recipe(model, epochs=settings.epochs, bottleneck=settings.bottleneck)
     for model in settings.models
 ]
-table = hcbm.sweep(
-    data,
-    recipes,
-    sizes=settings.subset_sizes,
-    seeds=settings.seeds,
-    workers=settings.workers,
-    scheduler=settings.scheduler,
+cluster = {"workers": settings.workers, "scheduler": settings.scheduler}
+table = tuned_rows(
+    data, recipes, settings.subset_sizes, settings.seeds, settings.tuning, SEARCH_SIZE, **cluster
 )
 
 # %% tags=["remove-input"]
@@ -79,12 +82,29 @@ if 0 < len(rest) < len(table):
 show_figure(
     plots.accuracy_by_size(panels, hcbm.bayes_ceiling(data)),
     "Test accuracy against subset size",
-    f"{data.name}. Means of {table['seed'].nunique()} seeds, with 95% intervals. "
-    "This is the experiment of the paper's Figure 7, without its tuning.",
+    f"{data.name}. {findings.TUNING_NOTES[settings.tuning]} {findings.seeds_note(table)}",
     settings.profile,
 )
 say("The same in numbers: test accuracy in percent, plus or minus half the interval.")
 show_table(findings.accuracy_table(table))
+
+# %% [markdown]
+# ## At full scale
+#
+# Here is the paper's Figure 7 in full, with the winners of [its search](search.ipynb). We ran that
+# search once for each model and set, at size 100, where the paper runs it at every size.
+
+# %% tags=["remove-input"]
+full = tables.recorded("data_efficiency")
+sets = recorded.by_classes(full.runs)
+show_figure(
+    plots.accuracy_by_size(sets),
+    "Test accuracy against subset size, with tuned models",
+    f"Nine concepts and s = 0.98. {findings.seeds_note(full.runs)} Each panel has its own scale.",
+    full.origin,
+)
+for title, rows in sets.items():
+    show_table(findings.accuracy_table(rows).rename(columns={"Model": title}))
 
 # %% [markdown]
 # ## Is the gap real?
@@ -100,28 +120,36 @@ show_table(findings.accuracy_table(table))
 # `hcbm.paired_difference(table, "cbm_res", "standard")` computes it.
 
 # %% tags=["remove-input"]
-hybrids = [model for model in ("cbm_res", "cbm_skip", "scm") if model in settings.models]
+hybrids = [model for model in HYBRIDS if model in settings.models]
 rivals = [model for model in ("standard", "cbm") if model in settings.models]
 if hybrids and rivals:
     show_figure(
-        plots.advantage_by_size(table, hybrids, rivals[0]),
-        "The hybrids' advantage",
+        plots.advantage_by_size({"": table}, hybrids, rivals[0]),
+        "The hybrids' advantage in this build's sweep",
         "Differences paired by seed, with 95% intervals. Above the line, the hybrid is ahead.",
         settings.profile,
     )
     say(findings.bullets(*(findings.tally(table, hybrids, rival) for rival in rivals)))
 else:
     say("This run has no hybrid and rival to compare.")
+show_figure(
+    plots.advantage_by_size(sets, HYBRIDS, "standard"),
+    "The hybrids' advantage at full scale",
+    "The tuned models, paired by seed, with 95% intervals.",
+    full.origin,
+)
+say(findings.bullets(*(findings.tally(full.runs, HYBRIDS, rival) for rival in ("standard", "cbm"))))
 
 # %% [markdown]
 # ## What to take away
 #
 # - Read the paired intervals, not the ranking. They cover the luck of the subset and the training,
-#   but not of the one test set, and they are not corrected for how many there are.
+#   but not of the one test set. The [verdicts](verdicts.ipynb) also allow for how many there are.
 # - An interval that includes zero does not show that two models are equal. More seeds narrow it.
-# - What concepts are worth depends on the task. To try a harder one, or useless concepts:
+# - What concepts are worth depends on the task. To try another:
 #
 # ```bash
 # papermill notebooks/sweep.ipynb out.ipynb -p classes 21 -p subset_sizes 50,100
-# papermill notebooks/sweep.ipynb out.ipynb -p signal 0.5 -p subset_sizes 50
 # ```
+#
+# The [next chapter](search.ipynb) shows where the tuned settings come from.

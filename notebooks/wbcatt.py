@@ -31,6 +31,7 @@ import hcbm
 from hcbm.report import findings, pictures, plots, recorded
 from hcbm.report.page import say, show_figure, show_source, show_table, show_text
 from hcbm.report.parameters import read_parameters
+from hcbm.report.style import HYBRIDS
 from hcbm.studies import photographs, tables
 
 full = {"wbcatt_size": 100, "seeds": 3}
@@ -131,7 +132,7 @@ show_figure(
 )
 say(
     findings.bullets(
-        findings.tally(frozen, ["cbm_res", "cbm_skip", "scm"], "standard"),
+        findings.tally(frozen, HYBRIDS, "standard"),
         findings.comparison(frozen, "cbm", "standard"),
     )
 )

@@ -3,7 +3,7 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -111,6 +111,24 @@ def record(args: Namespace) -> None:
     print(catalogue.record(args.table, _data(args) if args.data or args.load else None, args.out))
 
 
+def verify(args: Namespace) -> None:
+    from hcbm.studies import catalogue, tables
+    from hcbm.studies.verify import verify
+
+    folder, data = args.results or tables.default_folder(), None
+    if args.data or args.load:
+        data = _data(args)
+    steps, results = catalogue.steps(args.table, data, folder), tables.recorded(args.table, folder)
+    if data is not None and data.fingerprint() != results.data["fingerprint"]:
+        raise ValueError(f"{args.table} was recorded on other images, labels or splits than DATA.")
+    where = {k: typed(v) for k, v in _pairs("--where", args.where, results.runs.columns).items()}
+    table = verify(results.runs, steps, args.rows, args.seed, where, **_given(args, "tolerance"))
+    print(table.to_string(index=False))
+    if differing := int((~table["agrees"]).sum()):
+        raise RuntimeError(f"{differing} of {len(table)} rows differ from those recorded.")
+    print(f"All {len(table)} agree.")
+
+
 def _data(args: Namespace) -> Dataset:
     generator = _given(args, *GENERATOR_OPTIONS)
     if args.data is None:
@@ -149,7 +167,8 @@ def _recipes(args: Namespace) -> list[Recipe]:
         name: text if name == "weights" else typed(text) for name, text in texts.items()
     }
     fields |= _given(args, "epochs", "backbone")
-    return [Recipe(model, **fields) for model in listed("--models", typed(args.models))]
+    make: Callable[..., Recipe] = Recipe.efficient if args.efficient else Recipe
+    return [make(model, **fields) for model in listed("--models", typed(args.models))]
 
 
 def _space(text: str) -> Any:

@@ -89,6 +89,25 @@ def make_parser() -> Parser:
     record.add_argument("data", metavar="DATA", nargs="?", help="for a table on real images")
     _load_option(record)
     record.add_argument("--out", type=Path, default=Path("book/results"), help="the tables' folder")
+
+    verify = command("verify", "Retrain a sample of a recorded table's rows, and compare them.")
+    verify.add_argument(
+        "table",
+        metavar="TABLE",
+        nargs="?",
+        default="data_efficiency",
+        help="by default %(default)s",
+    )
+    verify.add_argument("data", metavar="DATA", nargs="?", help="for a table on real images")
+    _load_option(verify)
+    verify.add_argument("--rows", type=int, default=3, help="how many; by default 3")
+    verify.add_argument("--seed", type=int, default=0, help="picks the sample")
+    verify.add_argument(
+        "--where", action="append", default=[], metavar="COLUMN=VALUE",
+        help="sample only such rows, such as size=50",
+    )  # fmt: skip
+    verify.add_argument("--tolerance", type=float, help="in the score; by default 0.03")
+    verify.add_argument("--results", type=Path, help="the tables' folder; by default the book's")
     return parser
 
 
@@ -112,7 +131,8 @@ def _training_options(parser: Parser, models: str) -> None:
     _load_option(parser)
     _generator_options(parser)
     parser.add_argument("--models", default=models, help=f"by default {models}")
-    parser.add_argument("--epochs", type=int, help="by default 50")
+    parser.add_argument("--efficient", action="store_true", help="start from Recipe.efficient")
+    parser.add_argument("--epochs", type=int, help="by default 50, or 60 with --efficient")
     parser.add_argument("--backbone", help="a timm model, such as resnet18.a1_in1k")
     parser.add_argument(
         "--set", action="append", default=[], metavar="FIELD=VALUE",

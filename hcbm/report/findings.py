@@ -10,6 +10,12 @@ from numpy.typing import ArrayLike
 from hcbm.analysis.intervals import Interval, paired_difference, summarise, t_interval
 from hcbm.report.style import LOOKS, name
 
+TUNING_NOTES = {
+    "defaults": "Every model has its default settings.",
+    "once": "Each model is tuned at one size.",
+    "each": "Each model is tuned at each size.",
+}
+
 
 def percent(interval: Interval) -> str:
     """A mean with the half-width of its interval."""
@@ -40,7 +46,8 @@ def score_table(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame
 
 def seeds_note(table: pd.DataFrame) -> str:
     """For a caption: what the means are over, and what they leave out."""
-    counts = table.groupby("model")["seed"].nunique()
+    cells = [name for name in ("classes", "concepts", "signal", "size") if name in table]
+    counts = table.groupby(["model", *cells], dropna=False)["seed"].nunique()
     count = " to ".join(map(str, dict.fromkeys([counts.min(), counts.max()])))
     note = "One seed." if count == "1" else f"Means of {count} seeds, with 95% intervals."
     lost = len(table) - len(completed(table)) if "status" in table else 0
@@ -67,6 +74,13 @@ def accuracy_table(table: pd.DataFrame, metric: str = "accuracy") -> pd.DataFram
     return pd.DataFrame(list(rows.values())).fillna("")
 
 
+def accuracy_grid(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Models by the values of a column, for one size."""
+    cells = table.groupby(["model", column], sort=False)["accuracy"].agg(estimate)
+    grid = cells.unstack().loc[table["model"].unique(), table[column].unique()]
+    return grid.rename(index=lambda model: LOOKS[model].name).reset_index(names="Model")
+
+
 def comparison(
     table: pd.DataFrame, first: str, second: str, names: tuple[str, str] | None = None
 ) -> str:
@@ -89,7 +103,8 @@ def comparison(
 
 def tally(table: pd.DataFrame, models: Sequence[str], baseline: str) -> str:
     """How many of the comparisons with a baseline, over all sizes, are clear either way."""
-    differences = pd.concat([paired_difference(table, model, baseline) for model in models])
+    sets = [rows for _, rows in table.groupby("classes")] if "classes" in table else [table]
+    differences = pd.concat(paired_difference(t, model, baseline) for t in sets for model in models)
     if differences["low"].isna().all():
         return f"One seed gives no intervals, so no comparison with {name(baseline)} is settled."
     ahead, behind = (differences["low"] > 0).sum(), (differences["high"] < 0).sum()

@@ -13,6 +13,7 @@ from hcbm.data.shapes.generate import TRAIN_SHARE, split_counts
 from hcbm.data.subsets import largest_size
 from hcbm.models.architectures import MODELS
 from hcbm.models.pretrained import describe
+from hcbm.studies.sweeps import TUNINGS
 from hcbm.support.checks import listed, number, one_of, whole
 from hcbm.support.text import typed
 
@@ -34,7 +35,7 @@ def read_parameters(
     """
     check_names(injected_names(), ["profile", *given])
     profile = one_of("profile", profile, PROFILES)
-    usual = PROFILES[profile] | dict((defaults or {}).get(profile, {}))
+    usual = {"tuning": "defaults"} | PROFILES[profile] | dict((defaults or {}).get(profile, {}))
     values = {name: _read(name, value) for name, value in given.items()}
     values = {name: usual.get(name) if value is None else value for name, value in values.items()}
 
@@ -139,6 +140,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "workers": whole,
     "scheduler": lambda _, value: str(value),
     "trials": _trials,
+    "tuning": partial(one_of, allowed=TUNINGS),
     "prune": partial(one_of, allowed=(False, True)),
     "images": whole,
     "steps": whole,

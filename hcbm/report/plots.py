@@ -12,34 +12,63 @@ from numpy.typing import ArrayLike
 from hcbm.analysis.intervals import paired_difference, summarise, t_interval
 from hcbm.report.style import LOOKS, MUTED, canvas, shifts, with_legend
 
-SIZE_LABEL = "Training and validation images per class"
+X_LABELS = {
+    "size": "Training and validation images per class",
+    "signal": "s, how closely the concepts follow the class",
+}
 ACCURACY_LABEL = "Test accuracy (%)"
 CEILING_LABEL = "Bayes ceiling of the concepts"
 
 
 def accuracy_by_size(
-    tables: Mapping[str, pd.DataFrame], ceiling: float | None = None, shared_scale: bool = False
+    tables: Mapping[str, pd.DataFrame],
+    ceiling: float | None = None,
+    shared_scale: bool = False,
+    by: str = "size",
 ) -> Figure:
-    """A panel for each titled table."""
+    """A panel for each titled table. ``by="signal"`` puts s in the size's place."""
     figure, axes = canvas(7.6, 3.7, 1, len(tables), squeeze=False, sharey=shared_scale)
     for ax, (title, table) in zip(axes[0], tables.items(), strict=True):
-        _lines(
-            ax, {m: summarise(runs, by=["size"]) for m, runs in table.groupby("model", sort=False)}
-        )
-        ax.set(title=title, ylabel=ACCURACY_LABEL)
+        models = table.assign(size=table[by]).groupby("model", sort=False)
+        _lines(ax, {model: summarise(runs, by=["size"]) for model, runs in models})
+        ax.set(title=title)
         if ceiling is not None:
             ax.axhline(100 * ceiling, color=MUTED, ls=":", label=CEILING_LABEL)
     for ax in axes[0]:
         bottom, top = ax.get_ylim()
         ax.set_ylim(max(bottom, 0), min(top, 100.5))
-    return with_legend(figure)
+    return _labelled(figure, by, ACCURACY_LABEL)
 
 
-def advantage_by_size(table: pd.DataFrame, models: Sequence[str], baseline: str) -> Figure:
-    figure, ax = canvas(7.6, 3.4)
-    ax.axhline(0, color=LOOKS[baseline].colour, lw=1, label=LOOKS[baseline].name)
-    _lines(ax, {model: paired_difference(table, model, baseline) for model in models})
-    ax.set(ylabel="Difference in test accuracy (points)")
+def advantage_by_size(
+    tables: Mapping[str, pd.DataFrame], models: Sequence[str], baseline: str, by: str = "size"
+) -> Figure:
+    """Like ``accuracy_by_size``, but less a baseline's accuracy at the same seed."""
+    figure, axes = canvas(7.6, 3.4, 1, len(tables), squeeze=False, sharey=True)
+    for ax, (title, table) in zip(axes[0], tables.items(), strict=True):
+        ax.axhline(0, color=LOOKS[baseline].colour, lw=1, label=LOOKS[baseline].name)
+        table = table.assign(size=table[by])
+        _lines(ax, {model: paired_difference(table, model, baseline) for model in models})
+        ax.set(title=title)
+    return _labelled(figure, by, "Difference in test accuracy (points)")
+
+
+def efficient_against_usual(
+    usual: Mapping[str, pd.DataFrame], efficient: Mapping[str, pd.DataFrame]
+) -> Figure:
+    """The usual curves, with a star for each efficient model at its one size."""
+    figure = accuracy_by_size(usual)
+    for ax, table in zip(figure.axes, efficient.values(), strict=True):
+        rows = summarise(table, by=["model", "size"]).to_dict("records")
+        for row, shift in zip(rows, shifts(len(rows), 16), strict=True):
+            (label, colour, _), mean = LOOKS[row["model"]], 100 * row["mean"]
+            x, half = row["size"] + shift, 50 * (row["high"] - row["low"])
+            ax.errorbar(x, mean, half, color=colour, elinewidth=0.8)
+            ax.plot(x, mean, "*", color=colour, ms=11, label=f"{label}, efficient")
+            ax.axhline(mean, color=colour, ls=":", lw=0.8)
+        bottom, top = ax.dataLim.intervaly
+        ax.set_ylim(max(bottom - 0.5, 0), min(top + 1, 100.5))
+    figure.legends.clear()
     return with_legend(figure)
 
 
@@ -92,7 +121,7 @@ def learning_curves(histories: Mapping[str, pd.DataFrame]) -> Figure:
 
 
 def mpo_curves(
-    panels: Mapping[str, Mapping[str, Sequence[ArrayLike]]], absent: ArrayLike, largest: int
+    panels: Mapping[str, Mapping[str, Sequence[ArrayLike]]], absent: ArrayLike | None, largest: int
 ) -> Figure:
     """In each titled panel, each model's curves (one a seed) and the 'all absent' baseline."""
     figure, axes = canvas(7.6, 3.6, 1, len(panels), squeeze=False, sharey=True)
@@ -106,8 +135,10 @@ def mpo_curves(
                 m, mean, color=colour, marker=marker, ms=4, markevery=1 + largest // 12, label=label
             )
             ax.fill_between(m, low, high, color=colour, alpha=0.15, lw=0)
-        ax.plot(m, 100 * np.asarray(absent)[:largest], "--", color=MUTED, label="All absent")
-        ax.set(title=title, xlabel="m, the number of wrong concepts", ylim=(-2, 102))
+        if absent is not None:
+            ax.plot(m, 100 * np.asarray(absent)[:largest], "--", color=MUTED, label="All absent")
+            ax.set(ylim=(-2, 102))
+        ax.set(title=title, xlabel="m, the number of wrong concepts")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes[0, 0].set(ylabel="Test images with at least m wrong (%)")
     return with_legend(figure)
@@ -165,10 +196,16 @@ def rates_by_class(rates: ArrayLike, classes: Sequence[str], concepts: Sequence[
     return figure
 
 
+def _labelled(figure: Figure, by: str, y_label: str) -> Figure:
+    figure.axes[0].set(ylabel=y_label)
+    figure.supxlabel(X_LABELS[by], fontsize="medium")
+    return with_legend(figure)
+
+
 def _lines(ax: Axes, summaries: Mapping[object, pd.DataFrame]) -> None:
     sizes = list(dict.fromkeys(size for summary in summaries.values() for size in summary["size"]))
     numbers = [size for size in sizes if size != "all"] or [1]
-    gap = float(np.diff([0, *numbers]).min())
+    gap = float(np.diff([0, *sorted(numbers)]).min())
     places = {size: max(numbers) + gap if size == "all" else size for size in sizes}
     spread = 0.012 * max(gap, max(places.values()) - min(places.values()))
     for (model, rows), shift in zip(summaries.items(), shifts(len(summaries), spread), strict=True):
@@ -185,4 +222,4 @@ def _lines(ax: Axes, summaries: Mapping[object, pd.DataFrame]) -> None:
             label=label,
         )
     ax.set_xticks(list(places.values()), [str(size) for size in places])
-    ax.set(xlabel=SIZE_LABEL, xlim=(min(places.values()) - gap / 2, max(places.values()) + gap / 2))
+    ax.set(xlim=(min(places.values()) - gap / 2, max(places.values()) + gap / 2))

@@ -70,6 +70,14 @@ def winners(best: Mapping[str, Recipe]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["Winner for", *SETTINGS.values()])
 
 
+def winners_by_classes(best: Mapping[int, Mapping[str, Recipe]]) -> pd.DataFrame:
+    tables = {
+        classes: winners({model: r for model, r in recipes.items() if model != "oracle"})
+        for classes, recipes in best.items()
+    }
+    return pd.concat(tables, names=["Classes"]).reset_index("Classes")
+
+
 def _explained(values: "pd.Series[float]", levels: "pd.Series[float]") -> float:
     freedom = len(values) - levels.nunique()
     if freedom < 1 or not values.var() > 0:

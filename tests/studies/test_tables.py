@@ -8,7 +8,7 @@ from hcbm.studies import catalogue, photographs, tables
 
 def test_recording_trains_only_the_rows_that_a_table_lacks(shapes, tmp_path, monkeypatch):
     design = [([hcbm.Recipe("cbm", epochs=1)], ["all"])]
-    monkeypatch.setitem(catalogue.REAL, "tiny", lambda data: photographs.design_steps(data, design))
+    monkeypatch.setitem(catalogue.REAL, "tiny", lambda d, _: photographs.design_steps(d, design))
     path = catalogue.record("tiny", shapes, tmp_path)
     whole = tables.recorded("tiny", tmp_path).runs
     pd.read_csv(path, dtype=str)[:2].to_csv(path, index=False)
@@ -42,4 +42,7 @@ def test_the_synthetic_tables_hold_their_steps_and_no_others(name):
 
 @pytest.mark.parametrize("name", [*catalogue.SYNTHETIC, *catalogue.REAL])
 def test_every_row_says_where_it_came_from(name):
-    assert tables.recorded(name).runs[["key", "commit", "hardware"]].notna().all(axis=None)
+    runs = tables.recorded(name).runs
+    pruned = runs.reindex(columns=["status"])["status"] == "pruned"  # and so never stored
+    assert runs[["commit", "hardware"]].notna().all(axis=None)
+    assert (runs["key"].notna() | pruned).all()

@@ -1,0 +1,49 @@
+import os
+
+import pandas as pd
+import pytest
+
+import hcbm
+from hcbm.cli import main
+from hcbm.studies import catalogue, sweeps
+
+
+@pytest.fixture
+def table(shapes, tmp_path, monkeypatch):
+    recipes = [hcbm.Recipe(model, epochs=1) for model in ("cbm", "oracle")]
+    steps = [sweeps.sweep_step(lambda: shapes, recipes, [5, 10], 0)]
+    monkeypatch.setitem(catalogue.SYNTHETIC, "tiny", lambda _: steps)
+    return catalogue.record("tiny", None, tmp_path)
+
+
+def verify(table, *options):
+    return main(["verify", "tiny", "--results", str(table.parent), *options])
+
+
+def alter(table, column, value):
+    rows = pd.read_csv(table, dtype=str)
+    rows.loc[0, column] = value
+    rows.to_csv(table, index=False)
+
+
+def test_sound_rows_agree_and_are_trained_in_another_store(table, store, capsys):
+    for run in (store / "runs").iterdir():
+        (run / "run.json").unlink()  # reading one of these would warn
+    assert verify(table, "--rows", "9", "--tolerance", "0") == 0
+    assert "All 4 agree" in capsys.readouterr().out
+    assert os.environ["HCBM_HOME"] == str(store)
+
+
+@pytest.mark.parametrize(
+    ("column", "value"), [("accuracy", "0.9"), ("accuracy", ""), ("key", "ab")]
+)
+def test_an_altered_row_is_caught(table, capsys, column, value):
+    alter(table, column, value)
+    assert verify(table, "--where", "model=cbm") == 1
+    assert "1 of 2 rows differ" in capsys.readouterr().err
+    assert verify(table, "--where", "size=10") == 0
+
+
+def test_an_empty_sample_is_no_pass(table, capsys):
+    assert verify(table, "--where", "size=7") == 1
+    assert "No recorded row has" in capsys.readouterr().err
