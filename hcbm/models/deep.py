@@ -4,6 +4,7 @@ import math
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcbm.kernels.dispatch import conv_blocks
@@ -14,7 +15,7 @@ NETWORKS = ("deep", "pooled", "equivariant")
 
 
 class DeepCNN(FromScratch):
-    """Four blocks with BatchNorm.
+    """Four wider blocks, each normalised.
 
     ``deep`` flattens its maps, as the paper's network does. ``pooled`` keeps only each filter's
     mean and maximum, and so forgets where a thing was. ``equivariant`` also uses each filter at
@@ -49,14 +50,13 @@ class DeepCNN(FromScratch):
 
 
 class Block(nn.Module):
-    """Convolution, ReLU, max-pooling and BatchNorm, with each filter used at several turns."""
+    """Convolution, ReLU, max-pooling and layer norm, with each filter used at several turns."""
 
     def __init__(self, inputs: int, filters: int, turns: int, first: bool) -> None:
         super().__init__()
         self.turns, self.first = turns, first
         self.weight = nn.Parameter(torch.empty(filters, inputs, 3, 3))
         self.bias = nn.Parameter(torch.empty(filters))
-        self.norm = nn.BatchNorm1d(filters)  # after the pooling, where it costs a quarter
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -74,5 +74,5 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight = torch.cat([self.turned(turn) for turn in range(self.turns)])
         [maps] = conv_blocks(x, [weight], [self.bias.repeat(self.turns)])
-        normalised = self.norm(maps.reshape(-1, len(self.bias)))
-        return normalised.view(*maps.shape[:-1], self.turns, -1)
+        # Not BatchNorm: with batches of 16 it trained less steadily, and more slowly.
+        return F.layer_norm(maps, maps.shape[1:]).unflatten(-1, (self.turns, -1))

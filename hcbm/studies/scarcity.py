@@ -24,7 +24,7 @@ from hcbm.training.recipe import Recipe
 ABLATIONS: dict[str, dict[str, Any]] = {
     "No turned filters": {"network": "pooled"},
     "Nor pooled features": {"network": "deep"},
-    "Nor depth and BatchNorm": {"network": "paper"},
+    "Nor the four wide blocks": {"network": "paper"},
     "No flips": {"flips": False},
     "No shifts": {"shift": 0},
     "Steps, not a cosine": {"schedule": "step"},

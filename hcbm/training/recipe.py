@@ -48,7 +48,7 @@ class Recipe:
             ``best_loss``.
         patience: Stop after this many epochs without a lower validation loss.
         network: What is trained from scratch: ``paper``, the paper's small network; ``deep``, four
-            blocks with BatchNorm; ``pooled``, which also forgets where a feature is; or
+            normalised blocks; ``pooled``, which also forgets where a feature is; or
             ``equivariant``, which also gives the same answer for an image turned by a quarter.
         flips: Mirror and turn that network's training images at random, in all eight ways.
         shift: Move them by up to this many of its 64 pixels, along each axis.

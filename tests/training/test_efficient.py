@@ -35,7 +35,7 @@ def test_the_pooled_network_equals_a_plain_one(tiny):
     found, x = network(x).final, 2 * x - 1
     for block in network.blocks:
         x = F.max_pool2d(F.conv2d(x, block.weight, block.bias, padding=1).relu(), 2)
-        x = F.batch_norm(x, None, None, block.norm.weight, block.norm.bias, training=True)
+        x = F.group_norm(x, num_groups=1)
     assert torch.allclose(found, torch.cat([x.mean((2, 3)), x.amax((2, 3))], 1), atol=1e-3)
 
 
