@@ -11,13 +11,17 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 endif
 
-.PHONY: book test lint notebooks install
+.PHONY: book test verify lint notebooks install
 
 book: $(INSTALLED)
 	@"$(BIN)/python" -m hcbm book --profile $(PROFILE) $(ARGS)
 
 test: $(INSTALLED)
 	"$(BIN)/python" -m pytest $(ARGS)
+
+# Two of the cheapest recorded runs.
+verify: $(INSTALLED)
+	"$(BIN)/python" -m hcbm verify --rows 2 --where classes=10 --where size=50 --where model=cbm_res
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check

@@ -41,7 +41,7 @@ from hcbm.experiments.attacks import attack_run
 from hcbm.report import attacks, findings, pictures
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
-from hcbm.studies.exposure import VICTIM, best_settings, exposure
+from hcbm.studies.exposure import VICTIM, authors_gamma, best_settings, exposure
 from hcbm.studies.tables import recorded
 
 by_profile = {
@@ -99,7 +99,7 @@ show_source(fooled)
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
 run = hcbm.fit(data, replace(VICTIM, epochs=settings.epochs), settings.size, settings.seed)
 
-gamma = 0.05 if settings.classes == 21 else 0.1
+gamma = authors_gamma(settings.classes)
 options = {"epsilon": settings.epsilon, "gamma": gamma, "steps": settings.steps}
 table = pd.DataFrame(
     exposure("cbm", run, data, settings.images, method=method, **options)

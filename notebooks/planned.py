@@ -36,7 +36,7 @@ from hcbm.experiments.attacks import attack_run
 from hcbm.report import attacks, findings, pictures
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
-from hcbm.studies.exposure import VICTIM, exposure, with_limit
+from hcbm.studies.exposure import VICTIM, authors_gamma, exposure, with_limit
 from hcbm.studies.tables import recorded
 
 by_profile = {
@@ -82,7 +82,7 @@ data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal,
 run = hcbm.fit(data, replace(VICTIM, epochs=settings.epochs), settings.size, settings.seed)
 
 budget = {"epsilon": settings.epsilon, "steps": settings.steps}
-masked = {"method": "masked", "gamma": 0.05 if settings.classes == 21 else 0.1, **budget}
+masked = {"method": "masked", "gamma": authors_gamma(settings.classes), **budget}
 table = pd.DataFrame(
     [
         exposure("cbm", run, data, settings.images, **masked),

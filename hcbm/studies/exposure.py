@@ -29,6 +29,10 @@ PAPER_SETTINGS = {"alpha": 0.0005, "beta": -0.1, "gamma": 0.1}
 CUB_SETTINGS: dict[str, Any] = {"alpha": 1.7e-5, "beta": -0.1, "gamma": 0.1, "steps": 300}
 
 
+def authors_gamma(classes: int) -> float:
+    return 0.05 if classes == 21 else PAPER_SETTINGS["gamma"]
+
+
 def victims(base: Recipe = VICTIM) -> dict[str, Recipe]:
     """CBMs that differ only in regime and rounding, and the hybrids."""
     return {
