@@ -37,7 +37,8 @@ from hcbm.report import findings, plots, recorded, scarcity
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.studies import tables
-from hcbm.studies.scarcity import FEW, PAIR
+from hcbm.studies.replication import FEW
+from hcbm.studies.scarcity import PAIR
 
 usual_epochs = hcbm.Recipe.efficient("cbm_res").epochs
 by_profile = {
@@ -123,7 +124,8 @@ say(findings.bullets(*scarcity.against_best(ours, paper)))
 #
 # ## What do the concepts add?
 #
-# The standard model gets the same recipe, so any gap that is left is the concept labels' doing.
+# The standard model gets the same recipe. What still sets it apart is that it has no concept
+# labels, and, as in the paper, a different head.
 
 # %% tags=["remove-input"]
 sets = recorded.by_classes(ours)
@@ -148,8 +150,8 @@ say(
 # %% [markdown]
 # ## Which ingredients matter?
 #
-# We take them away from CBM-Res, and tune nothing again. The first three rows go step by step back
-# to the paper's network; each of the others removes one thing from the whole recipe.
+# We take them away from CBM-Res, and tune nothing again. The first three changes go step by step
+# back to the paper's network; each of the others removes one thing from the whole recipe.
 
 # %% tags=["remove-input"]
 ablated = tables.recorded("efficient_ablation").runs

@@ -88,7 +88,7 @@ show_figure(
 say(findings.concept_quality(curves, all_absent))
 
 # %% [markdown]
-# The paper's Figure 8 is the same curve for tuned models at size 250. We draw it on a larger scale.
+# The paper's Figure 8 is the same curve for tuned models at size 250. We zoom in on $m \le 5$.
 
 # %% tags=["remove-input"]
 full = tables.recorded("data_efficiency")

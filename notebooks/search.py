@@ -137,7 +137,7 @@ say(findings.bullets(*sentences))
 # %% [markdown]
 # ## The whole grid
 #
-# The recorded experiments of this book use the winners of all 48 points, for every model and set.
+# The recorded sweeps of the paper's networks on ConceptShapes use the winners of all 48 points.
 # Those searches ran at size 100, with pruning.
 
 # %% tags=["remove-input"]

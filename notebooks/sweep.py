@@ -143,8 +143,8 @@ say(findings.bullets(*(findings.tally(full.runs, HYBRIDS, rival) for rival in ("
 # %% [markdown]
 # ## What to take away
 #
-# - Read the paired intervals, not the ranking. They cover the luck of the subset and the training,
-#   but not of the one test set. The [verdicts](verdicts.ipynb) also allow for how many there are.
+# - Read the paired intervals, not the ranking. The [verdicts](verdicts.ipynb) also allow for how
+#   many there are.
 # - An interval that includes zero does not show that two models are equal. More seeds narrow it.
 # - What concepts are worth depends on the task. To try another:
 #

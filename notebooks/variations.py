@@ -67,8 +67,8 @@ show_table(
 )
 
 # %% [markdown]
-# The recorded runs go through each in full, with all six models. They keep the winners for nine
-# concepts and $s = 0.98$, where the paper searches again for every setting.
+# The recorded runs look closer, at the smallest and the largest size. They keep the winners for
+# nine concepts and $s = 0.98$, where the paper searches again for every setting.
 #
 # ## A weaker signal
 #
@@ -98,9 +98,8 @@ say(
 )
 
 # %% [markdown]
-# The standard model never sees a concept label, yet its curve rises too. The concepts are *drawn
-# in the image*, so any network can use them. What a concept model gains is being told which
-# features matter. When they do not matter, its small trunk must still spend effort on them.
+# The signal matters even to the standard model, which never sees a concept label. The concepts are
+# *drawn in the image*, so any network can use them; the labels only say where to look.
 #
 # ## Fewer concepts
 #

@@ -119,8 +119,8 @@ def verify(args: Namespace) -> None:
     if args.data or args.load:
         data = _data(args)
     steps, results = catalogue.steps(args.table, data, folder), tables.recorded(args.table, folder)
-    if data is not None and data.fingerprint() != results.data["fingerprint"]:
-        raise ValueError(f"{args.table} was recorded on other images, labels or splits than DATA.")
+    if stale := tables.stale_rows(results, steps, None if data is None else data.fingerprint()):
+        raise ValueError(f"{args.table} has {stale} rows from other data or settings.")
     where = {k: typed(v) for k, v in _pairs("--where", args.where, results.runs.columns).items()}
     table = verify(results.runs, steps, args.rows, args.seed, where, **_given(args, "tolerance"))
     print(table.to_string(index=False))

@@ -29,6 +29,11 @@ def preset(name: str, recipe: Recipe) -> dict[str, list[Any]]:
     """Appendix D of Opsahl and Antun: 48 points a model for ConceptShapes, and 6 for CUB."""
     if recipe.model == "oracle":
         raise ValueError("The paper does not tune the oracle. Leave it out, or give it a space.")
+    if recipe.model == "standard" and recipe.schedule == "cosine":
+        raise ValueError(
+            "The paper's grid searches the standard model's lr_decay, which a cosine schedule, as "
+            "in the efficient recipe, ignores. Give a space, such as {'lr': [0.001, 0.003]}."
+        )
     if name == "cub" or (name == "paper" and recipe.backbone is not None):
         shared: dict[str, list[Any]] = {"lr": [0.001, 0.0005, 0.0001]}
         if recipe.model == "standard":

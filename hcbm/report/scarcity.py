@@ -9,7 +9,7 @@ from hcbm.report.claims.efficient import best_network
 from hcbm.report.findings import comparison, estimate
 from hcbm.report.recorded import by_classes
 from hcbm.report.style import LOOKS, name
-from hcbm.studies.scarcity import FEW, MANY
+from hcbm.studies.replication import FEW, MANY
 
 TRAININGS = {"paper": "the paper's network", "efficient": "efficient"}
 

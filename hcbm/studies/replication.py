@@ -14,7 +14,8 @@ from hcbm.training.recipe import Recipe
 
 CLASSES, SIZES, SEEDS = (10, 15, 21), (50, 100, 150, 200, 250), 10
 SEARCH_SIZE, SIGNAL = 100, 0.98
-SIGNALS, ENDS, FEWER_SEEDS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0), (50, 250), 5  # for the appendix
+ENDS = FEW, MANY = min(SIZES), max(SIZES)
+SIGNALS, FEWER_SEEDS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0), 5  # for the appendix
 shapes = cache(concept_shapes)
 
 

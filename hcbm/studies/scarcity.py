@@ -14,13 +14,13 @@ from hcbm.experiments.run import Run
 from hcbm.experiments.sweep import fit
 from hcbm.models.architectures import ARCHITECTURES
 from hcbm.studies.regimes import run_row
-from hcbm.studies.replication import CLASSES, ENDS, shapes, shapes_step, winners
+from hcbm.studies.replication import CLASSES, ENDS, FEW, shapes, shapes_step, winners
 from hcbm.studies.sweeps import sweep_step
 from hcbm.studies.tables import Step
 from hcbm.support.machine import torch_threads
 from hcbm.training.recipe import Recipe
 
-(FEW, MANY), SEEDS, PAIR = ENDS, 5, ("standard", "cbm_res")
+SEEDS, PAIR = 5, ("standard", "cbm_res")
 ABLATIONS: dict[str, dict[str, Any]] = {
     "No turned filters": {"network": "pooled"},
     "Nor pooled features": {"network": "deep"},

@@ -45,6 +45,20 @@ class Step:
         found = table.reindex(columns=list(self.where))
         return found.isin({name: list(values) for name, values in self.where.items()}).all(axis=1)
 
+    def lacking_from(self, table: pd.DataFrame) -> list["Step"]:
+        if not self.rows_in(table).any():
+            return [self]
+        return [part for part in self.parts if not part.rows_in(table).any()]
+
+
+def stale_rows(results: Results, steps: Sequence[Step], fingerprint: str | None) -> int:
+    """How many rows are from other data, or belong to none of the steps."""
+    if results.data.get("fingerprint") != fingerprint:
+        return len(results.runs)
+    return int(
+        (~pd.concat([step.rows_in(results.runs) for step in steps], axis=1).any(axis=1)).sum()
+    )
+
 
 def default_folder() -> Path:
     return book_root() / "book" / "results"
@@ -71,20 +85,17 @@ def needed(name: str, folder: Path | None) -> pd.DataFrame:
 def record(name: str, steps: Iterable[Step], about: dict[str, Any], folder: Path) -> Path:
     """Write a table, computing only the steps that it lacks and saving after each."""
     path, steps = folder / f"{name}.csv", list(steps)
-    table, stale = pd.DataFrame(), 0
+    table = pd.DataFrame()
     if path.exists():
         before = recorded(name, folder)
         table = before.runs
-        stale = int((sum(step.rows_in(table) for step in steps) == 0).sum())  # type: ignore[union-attr]
-        if before.data.get("fingerprint", about.get("fingerprint")) != about.get("fingerprint"):
-            stale = len(table)
-    if stale:
-        raise ValueError(f"{path} has {stale} rows from other data or settings; move it away.")
+        if stale := stale_rows(before, steps, about.get("fingerprint")):
+            raise ValueError(f"{path} has {stale} rows from other data or settings; move it away.")
     write_json(folder / f"{name}.json", {"format": FORMAT, "data": about})
     origin = {"hardware": hardware(pick_device(None)), "commit": _commit()}
     for step in steps:
-        if not step.rows_in(table).any():
-            rows = step.compute()
+        for missing in step.lacking_from(table):
+            rows = missing.compute()
             rows = rows.assign(**{name: v for name, v in origin.items() if name not in rows})
             table = pd.concat([table, rows], ignore_index=True) if len(table) else rows
             write_csv(table.round(6), path)

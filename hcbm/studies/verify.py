@@ -1,5 +1,6 @@
 """Compute a sample of a table's rows again, in an empty store, and compare."""
 
+import math
 import os
 import random
 import tempfile
@@ -13,7 +14,7 @@ from hcbm.studies.tables import Step
 from hcbm.support.checks import number, one_of, whole
 
 TOLERANCE = 0.03
-SCORES = ("success_rate", "accuracy", "error", "r2", "share", "own_change", "val_loss")
+SCORES = ("accuracy", "concept_accuracy", "error", "sis", "ctl", "r2", "share", "own_change")
 
 
 def verify(
@@ -40,33 +41,36 @@ def verify(
     with _empty_store():
         compared = [_compare(table[step.rows_in(table)], step) for step in sample]
     result = pd.concat(compared, ignore_index=True)
-    gap = (result["again"] - result["recorded"]).abs()
-    no_score = result[["recorded", "again"]].isna().all(axis=1)  # as when it diverged both times
-    return result.assign(agrees=result["same_run"] & ((gap <= tolerance) | no_score))
+    return result.assign(agrees=result["same_run"] & (result["gap"] <= tolerance))
 
 
 def _compare(before: pd.DataFrame, step: Step) -> pd.DataFrame:
+    """Each row, with whichever of its scores moved most."""
     before, after = before.reset_index(drop=True), step.compute().round(6).reset_index(drop=True)
     if len(after) != len(before):
         raise RuntimeError(f"{step.where} gave {len(after)} rows, and {len(before)} are recorded.")
+    old, new = _scores(before), _scores(after)
+    gaps = (new - old).abs().fillna(math.inf).mask(old.isna() & new.isna(), 0)
     names = [name for name in before if name in ("model", *step.where) and name != "recipe"]
-    labels = before[names].to_dict("records")
-    pruned = before["key"].isna() | after["key"].isna()  # such a trial has no key
-    return pd.DataFrame(
+    rows = [
         {
-            "row": [", ".join(f"{k}={v}" for k, v in row.items()) for row in labels],
-            "recorded": _score(before),
-            "again": _score(after),
-            "same_run": pruned | (before["key"] == after["key"]),
+            "row": ", ".join(f"{name}={before[name][row]}" for name in names),
+            "score": score,
+            "recorded": old[score][row],
+            "again": new[score][row],
+            "gap": gaps[score][row],
         }
-    )
+        for row, score in enumerate(gaps.mask(old.isna() & new.isna(), -1).idxmax(axis=1))
+    ]
+    pruned = before["key"].isna() | after["key"].isna()  # such a trial has no key
+    return pd.DataFrame(rows).assign(same_run=pruned | (before["key"] == after["key"]))
 
 
-def _score(rows: pd.DataFrame) -> "pd.Series[float]":
-    """The first of ``SCORES`` that each row has."""
+def _scores(rows: pd.DataFrame) -> pd.DataFrame:
+    scores = rows.reindex(columns=["val_loss"] if "trial" in rows else list(SCORES)).astype(float)
     if "attacked" in rows:
-        rows = rows.assign(success_rate=rows["success"] / rows["attacked"])
-    return rows.reindex(columns=list(SCORES)).astype(float).bfill(axis=1).iloc[:, 0]
+        scores["success"] = rows["success"] / rows["attacked"]
+    return scores
 
 
 @contextmanager

@@ -111,6 +111,8 @@ class Recipe:
         It assumes that mirroring or turning an image changes none of its labels. If that is not so,
         give ``network="pooled", flips=False``. The oracle sees no images, and keeps its defaults.
         """
+        if fields.get("backbone") is not None:
+            raise ValueError("The efficient recipe trains its own network, and takes no backbone.")
         return cls(model, **({} if model == "oracle" else _EFFICIENT) | fields)
 
     def settings(self) -> dict[str, Any]:

@@ -35,13 +35,27 @@ def test_sound_rows_agree_and_are_trained_in_another_store(table, store, capsys)
 
 
 @pytest.mark.parametrize(
-    ("column", "value"), [("accuracy", "0.9"), ("accuracy", ""), ("key", "ab")]
+    ("column", "value"),
+    [("accuracy", "0.9"), ("accuracy", ""), ("concept_accuracy", "0"), ("key", "ab")],
 )
 def test_an_altered_row_is_caught(table, capsys, column, value):
     alter(table, column, value)
     assert verify(table, "--where", "model=cbm") == 1
     assert "1 of 2 rows differ" in capsys.readouterr().err
     assert verify(table, "--where", "size=10") == 0
+
+
+def test_a_row_of_another_recipe_is_not_passed_over(table, capsys):
+    alter(table, "recipe", "cbm(lr=1)")
+    assert verify(table) == 1
+    assert "1 rows from other data or settings" in capsys.readouterr().err
+
+
+def test_recording_restores_one_deleted_row(table):
+    whole = pd.read_csv(table, dtype=str)
+    whole[1:].to_csv(table, index=False)
+    catalogue.record("tiny", None, table.parent)
+    assert sorted(pd.read_csv(table, dtype=str)["key"]) == sorted(whole["key"])
 
 
 def test_an_empty_sample_is_no_pass(table, capsys):

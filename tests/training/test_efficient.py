@@ -85,9 +85,13 @@ def test_augmentation_reaches_the_training(tiny, field):
     assert not torch.equal(plain.predictions.target, changed.predictions.target)
 
 
-def test_what_the_efficient_recipe_cannot_use_is_refused_or_ignored():
+def test_what_the_efficient_recipe_cannot_use_is_refused_or_ignored(tiny):
     assert Recipe.efficient("oracle") == Recipe("oracle")
     with pytest.raises(ValueError, match="network is for training from scratch"):
+        Recipe("cbm", network="deep", backbone="resnet18")
+    with pytest.raises(ValueError, match="efficient recipe trains its own"):
         Recipe.efficient("cbm", backbone="resnet18")
+    with pytest.raises(ValueError, match="Give a space"):
+        hcbm.tune(tiny, Recipe.efficient("standard"))
     with pytest.raises(ValueError, match="shift"):
         Recipe.efficient("cbm", shift=64)

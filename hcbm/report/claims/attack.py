@@ -11,24 +11,33 @@ from hcbm.report.claims.measures import by_seed, effect, select
 from hcbm.report.style import by_data
 from hcbm.studies.tables import recorded
 
+UNPAIRED = "Only counts are recorded, so the interval is not paired by image, and is too wide."
 UNSEEN = 8  # levels of 255: the customary budget for a change that is not to be noticed
 
 
 def on_the_attack() -> Iterator[Claim]:
     runs = recorded("attack_table").runs
     shapes = by_data(runs.assign(rate=runs["success"] / runs["attacked"]))
-    birds = select(recorded("attack_cub").runs, pixels=224)
-    masked, pgd = (select(birds, method=method).iloc[0] for method in ("masked", "pgd"))
-    images = f"{masked['attacked']} images"
+    birds = {
+        f"CUB, {pixels} pixels": [select(rows, method=m).iloc[0] for m in ("masked", "pgd")]
+        for pixels, rows in recorded("attack_cub").runs.groupby("pixels")
+    }
 
     rates = {title: by_seed(rows, "rate", method="masked") for title, rows in shapes.items()}
-    on_birds = _in_points(partial(share_interval, *_counts(masked)))
     yield Claim(
         "The attack succeeds on a substantial share of images",
         "§5.3",
         "Algorithm 1's success rate in percent, before rounding to 8 bits.",
         [effect(title, rate, above=10) for title, rate in rates.items()]
-        + [Effect("CUB", on_birds, images, above=10)],
+        + [
+            Effect(
+                title,
+                _in_points(partial(share_interval, *_counts(masked))),
+                _images(masked),
+                above=10,
+            )
+            for title, (masked, _) in birds.items()
+        ],
     )
     gains = {t: rates[t] - by_seed(rows, "rate", method="pgd") for t, rows in shapes.items()}
     yield Claim(
@@ -40,8 +49,8 @@ def on_the_attack() -> Iterator[Claim]:
     yield Claim(
         "It beats PGD on CUB",
         "Table 1",
-        "The same, for one model at 224 pixels.",
-        [Effect("CUB", _difference(masked, pgd), images, above=0)],
+        f"The same, for one model at each resolution. {UNPAIRED}",
+        [Effect(t, _difference(*pair), _images(pair[0]), above=0) for t, pair in birds.items()],
     )
 
     proxy = "Nobody was asked to look. We take the largest change to a pixel, in levels of 255"
@@ -54,26 +63,34 @@ def on_the_attack() -> Iterator[Claim]:
             for t, rows in shapes.items()
         ],
     )
-    reach = Interval(masked["change"], 0, 255 * masked["alpha"] * masked["steps"])
     yield Claim(
         "Its images look the same as the originals, on CUB",
         "§3.3, Figure 1",
         "The same. The interval is all that the attack's steps can reach.",
-        [Effect("CUB", lambda _: reach, images, below=UNSEEN)],
+        [
+            Effect(t, _reach(masked), _images(masked), below=UNSEEN)
+            for t, (masked, _) in birds.items()
+        ],
     )
 
     effects = []
     for title, line in by_data(select(recorded("attack_search").runs, stage="line")).items():
         worst, best = (line.sort_values("success").iloc[end] for end in (0, -1))
-        effects.append(
-            Effect(title, _difference(best, worst), f"{best['attacked']} images", below=5)
-        )
+        effects.append(Effect(title, _difference(best, worst), _images(best), below=5))
     yield Claim(
         "The value of β hardly matters",
         "appendix C",
-        "The best success rate on the line of β less the worst, in points.",
+        f"The best success rate on the line of β less the worst, in points. {UNPAIRED}",
         effects,
     )
+
+
+def _images(row: "pd.Series[int]") -> str:
+    return f"{row['attacked']} images"
+
+
+def _reach(row: "pd.Series[float]") -> Callable[[float], Interval]:
+    return lambda _: Interval(row["change"], 0, 255 * row["alpha"] * row["steps"])
 
 
 def _counts(row: "pd.Series[int]") -> tuple[int, int]:

@@ -95,15 +95,19 @@ def on_the_use_of_concepts() -> Iterator[Claim]:
         "Differences in R², in points.",
         [effect(title, gap, above=0) for title, gap in gaps.items()],
     )
+    for where, table in (("ConceptShapes", "reliance"), ("CUB", "reliance_cub")):
+        sets = by_data(recorded(table).runs)
+        yield Claim(
+            f"Independent training responds best to interventions, on {where}",
+            "§3",
+            "Its fall in error when every concept is corrected, less the better of the joint and "
+            "the sequential CBM's, in points.",
+            [effect(title, _extra_fall(rows), above=0) for title, rows in sets.items()],
+        )
     yield Claim(
-        "Independent training responds best to interventions",
-        "§3",
-        "Its fall in error when every concept is corrected, less the better of the joint and the "
-        "sequential CBM's, in points.",
-        [
-            effect(title, _extra_fall(rows), above=0)
-            for title, rows in _with_cub("reliance").items()
-        ],
+        "Only independent training may give an interpretable, predictable and intervenable model",
+        "§1, §5",
+        "This sums up the claims above, and has no test of its own.",
     )
     yield Claim(
         "One-hot concepts are why the others respond worse",
@@ -113,30 +117,24 @@ def on_the_use_of_concepts() -> Iterator[Claim]:
 
 
 def on_saliency() -> Iterator[Claim]:
-    cases = {
-        title: select(rows[rows["method"] != MASKING], radius=1)
-        for title, rows in _with_cub("saliency").items()
-    }
-    shares = {
-        (title, model): by_seed(rows, "share", model=model)
-        for (title, rows), model in product(cases.items(), ("joint", "independent"))
-    }
-    yield Claim(
-        "Saliency misses the concept's region",
-        "§4",
-        "The percentage of a map that is inside the region, as a mean over four methods.",
-        [effect(": ".join(case), share, below=50) for case, share in shares.items()],
-    )
-    blank = {title: by_seed(rows, "share", model="untrained") for title, rows in cases.items()}
-    yield Claim(
-        "Concepts correspond to nothing meaningful in the image",
-        "abstract, §5",
-        "That percentage less an untrained network's, in points.",
-        [
-            effect(": ".join(case), share - blank[case[0]], below=NOT_MUCH)
-            for case, share in shares.items()
-        ],
-    )
+    for where, table in (("ConceptShapes", "saliency"), ("CUB", "saliency_cub")):
+        runs = recorded(table).runs
+        maps = select(runs[runs["method"] != MASKING], radius=1)
+        shares = {model: by_seed(maps, "share", model=model) for model in ("joint", "independent")}
+        yield Claim(
+            f"Saliency falls mostly outside the concept's region, on {where}",
+            "§4",
+            "The percentage of a map that is inside, as a mean over concepts and four methods. "
+            f"This is a low bar: a uniform map has {maps['uniform'].mean():.0%} inside.",
+            [effect(model.capitalize(), share, below=50) for model, share in shares.items()],
+        )
+        blank = by_seed(maps, "share", model="untrained")
+        yield Claim(
+            f"Concepts correspond to nothing meaningful in the image, on {where}",
+            "abstract, §5",
+            "That percentage less an untrained network's, in points.",
+            [effect(m.capitalize(), share - blank, below=NOT_MUCH) for m, share in shares.items()],
+        )
 
 
 def _with_cub(table: str) -> dict[str, pd.DataFrame]:

@@ -7,8 +7,7 @@ import pandas as pd
 from hcbm.analysis.verdicts import Claim
 from hcbm.report.claims.measures import NO_WORSE, by_seed, effect, select
 from hcbm.report.style import name
-from hcbm.studies.replication import CLASSES
-from hcbm.studies.scarcity import FEW, MANY
+from hcbm.studies.replication import CLASSES, FEW, MANY
 from hcbm.studies.tables import recorded
 
 
@@ -30,6 +29,12 @@ def on_less_data() -> Iterator[Claim]:
         "ours",
         f"Its CBM-Res at size {FEW}, less the paper's best network at {MANY}, in points.",
         effects,
+    )
+    yield Claim(
+        "It scores at least 88% with 21 classes",
+        "ours",
+        f"Its CBM-Res's accuracy at size {FEW}, in percent.",
+        [effect("21 classes", hybrid[21], above=88)],
     )
     authors = select(recorded("efficient_authors").runs, model="cbm_res")
     gap = by_seed(authors, training="efficient") - by_seed(authors, training="paper", size=MANY)

@@ -9,10 +9,10 @@ from hcbm.analysis.verdicts import Claim
 from hcbm.models.architectures import CONCEPT_MODELS, MODELS
 from hcbm.report.claims.measures import NO_WORSE, NOT_MUCH, by_seed, effect, extreme, lead, select
 from hcbm.report.style import HYBRIDS, name
-from hcbm.studies.replication import CLASSES, ENDS, SIGNALS
+from hcbm.studies.replication import CLASSES, ENDS, FEW, MANY, SIGNALS
 from hcbm.studies.tables import recorded
 
-RIVALS, (FEW, MANY) = ("standard", "cbm"), ENDS
+RIVALS = ("standard", "cbm")
 
 
 def on_accuracy() -> Iterator[Claim]:
@@ -39,6 +39,12 @@ def on_accuracy() -> Iterator[Claim]:
     )
     for title, table, source in (("ConceptShapes", shapes, "Figure 7"), ("CUB", birds, "Figure 5")):
         yield _generally_best(f"Hybrids generally do best on {title}", source, table)
+    yield Claim(
+        "On CUB too, they lead when data is scarce",
+        "§5.1, Figure 5",
+        "Their lead at size 5, in points.",
+        [effect(f"Against {name(r)}", lead(birds, r, size=5), above=0) for r in RIVALS],
+    )
     yield Claim(
         "The oracle gets every CUB image right",
         "Figure 5",
@@ -135,6 +141,11 @@ def on_concepts() -> Iterator[Claim]:
         "§5.2",
         "The best model's concept errors on all the images, in percent of those of *all absent*.",
         [effect("CUB", best, above=90)],
+    )
+    yield Claim(
+        "About half of CUB's images have 15 or more wrong concepts",
+        "§5.2",
+        "That share depends on having all 200 classes. The [CUB chapter](cub.ipynb) has our curve.",
     )
     change = _rounding_cost(birds, "concept_accuracy", CONCEPT_MODELS)
     yield Claim(
