@@ -41,13 +41,13 @@ def on_the_attack() -> Iterator[Claim]:
     )
     gains = {t: rates[t] - by_seed(rows, "rate", method="pgd") for t, rows in shapes.items()}
     yield Claim(
-        "It beats PGD on ConceptShapes",
+        "The attack beats PGD on ConceptShapes",
         "Table 1",
         "Its success rate less PGD's on the same model, in points.",
         [effect(title, gain, above=0) for title, gain in gains.items()],
     )
     yield Claim(
-        "It beats PGD on CUB",
+        "The attack beats PGD on CUB",
         "Table 1",
         f"The same, for one model at each resolution. {UNPAIRED}",
         [Effect(t, _difference(*pair), _images(pair[0]), above=0) for t, pair in birds.items()],
@@ -55,7 +55,7 @@ def on_the_attack() -> Iterator[Claim]:
 
     proxy = "Nobody was asked to look. We take the largest change to a pixel, in levels of 255"
     yield Claim(
-        "Its images look the same as the originals, on ConceptShapes",
+        "Attacked images look the same as the originals, on ConceptShapes",
         "§3.3",
         f"{proxy}, as a median over the successes.",
         [
@@ -64,7 +64,7 @@ def on_the_attack() -> Iterator[Claim]:
         ],
     )
     yield Claim(
-        "Its images look the same as the originals, on CUB",
+        "Attacked images look the same as the originals, on CUB",
         "§3.3, Figure 1",
         "The same. The interval is all that the attack's steps can reach.",
         [
@@ -78,7 +78,7 @@ def on_the_attack() -> Iterator[Claim]:
         worst, best = (line.sort_values("success").iloc[end] for end in (0, -1))
         effects.append(Effect(title, _difference(best, worst), _images(best), below=5))
     yield Claim(
-        "The value of β hardly matters",
+        "The attack's β hardly matters",
         "appendix C",
         f"The best success rate on the line of β less the worst, in points. {UNPAIRED}",
         effects,

@@ -63,7 +63,7 @@ def on_the_bottleneck() -> Iterator[Claim]:
         ],
     )
     yield Claim(
-        "All of this is so on knee X-rays",
+        "The one-concept findings hold on knee X-rays",
         "Table 1",
         "OAI needs an application, so a synthetic grade stands in for it above.",
     )

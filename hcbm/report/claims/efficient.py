@@ -39,15 +39,15 @@ def on_less_data() -> Iterator[Claim]:
     authors = select(recorded("efficient_authors").runs, model="cbm_res")
     gap = by_seed(authors, training="efficient") - by_seed(authors, training="paper", size=MANY)
     yield Claim(
-        "It does so on the authors' own images",
+        "A fifth is enough on the authors' own images",
         "ours",
-        f"The same, against the paper's CBM-Res trained on {MANY} of our images a class.",
+        f"Its CBM-Res at size {FEW}, less the paper's at {MANY} (trained on ours), in points.",
         [effect("10 classes", gap, above=-NO_WORSE)],
     )
     cells = select(recorded("efficient_wbcatt").runs, model="cbm_res")
     gap = by_seed(cells, training="efficient") - by_seed(cells, training="paper", size=MANY)
     yield Claim(
-        "It does so on blood cells",
+        "A fifth is enough on blood cells",
         "ours",
         f"The same, against the paper's untuned CBM-Res at size {MANY}.",
         [effect("WBCAtt", gap, above=-NO_WORSE)],

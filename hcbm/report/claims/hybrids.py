@@ -149,7 +149,7 @@ def on_concepts() -> Iterator[Claim]:
     )
     change = _rounding_cost(birds, "concept_accuracy", CONCEPT_MODELS)
     yield Claim(
-        "A hard bottleneck hardly changes how well they are learned",
+        "A hard bottleneck hardly changes how well concepts are learned",
         "§A.1",
         "Concept accuracy with a soft bottleneck less that with a hard one, in points.",
         [effect("CUB, all the images", change, above=-NOT_MUCH, below=NOT_MUCH)],
