@@ -111,9 +111,8 @@ show_figure(
         recorded.by_classes(ours[ours["model"].isin(PAIR)]),
     ),
     "The efficient recipe against the paper's tuned networks",
-    f"The stars are at size {FEW}, and a dotted line carries each across. Means of "
-    f"{ours['seed'].nunique()} seeds for the stars and {paper['seed'].nunique()} for the curves, "
-    "with 95% intervals. Each panel has its own scale.",
+    f"The stars are at size {FEW}, and a dotted line carries each across. Each panel has its "
+    f"own scale. {findings.seeds_note(pd.concat([ours, paper[paper['size'] > FEW]]))}",
     origin,
 )
 say(findings.bullets(*scarcity.against_best(ours, paper)))

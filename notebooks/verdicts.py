@@ -83,7 +83,7 @@ say(f"There are {len(verdicts.effects_of(claims))} effects, and each interval is
 # - The rules for the tuned sweeps on ConceptShapes were fixed before those ran. Those for CUB, the
 #   attack and the second paper were written with results in hand.
 # - The efficient recipe is ours, and [we tried many](efficient.ipynb) before we settled on it. One
-#   of them met the test sets.
+#   earlier version was also scored on the test sets.
 # - Intervals over seeds cover the subset and the training, but not the luck of the one test set.
 # - A verdict is about [our version of the experiment](../book/method.md). On CUB that has 50
 #   classes and other weights, and the second paper's networks are far larger than ours.

@@ -207,7 +207,8 @@ def _lines(ax: Axes, summaries: Mapping[object, pd.DataFrame]) -> None:
     numbers = [size for size in sizes if size != "all"] or [1]
     gap = float(np.diff([0, *sorted(numbers)]).min())
     places = {size: max(numbers) + gap if size == "all" else size for size in sizes}
-    spread = 0.012 * max(gap, max(places.values()) - min(places.values()))
+    step = 0.012 if max(numbers) > 1 else 0.003  # curves over s are steep, so a shift would mislead
+    spread = step * max(gap, max(places.values()) - min(places.values()))
     for (model, rows), shift in zip(summaries.items(), shifts(len(summaries), spread), strict=True):
         label, colour, marker = LOOKS[str(model)]
         x, half = rows["size"].map(places) + shift, 50 * (rows["high"] - rows["low"])

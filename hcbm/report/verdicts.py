@@ -72,4 +72,4 @@ def _number(value: float) -> str:
 
 
 def _marked(verdict: str) -> str:
-    return f"{MARKS[verdict]} {verdict}".replace(" ", "\N{NO-BREAK SPACE}")
+    return f"{MARKS[verdict]} {verdict}"

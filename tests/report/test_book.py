@@ -61,13 +61,14 @@ def test_the_wheel_builds_the_smoke_book_in_an_empty_folder(tmp_path):
         figures = page.count('src="../_images/')
         captions = re.findall(r'src="../_images/.*?<p>(.*?)</p>', page, re.DOTALL)
         assert len(captions) == figures
-        assert figures or script.stem == "verdicts"
         assert all(re.search("Computed by this build|A recorded result", c) for c in captions)
         assert not re.search(r"<(script|link)[^>]*(src|href)=\"(https?:)?//", page)
         assert not re.search(
             r"\d+%\||epoch/s|output stderr|Traceback|\bnan\b", page.replace("np.nan", "")
         )
-        assert (html / "notebooks" / re.search(r'src="([^"?]*mathjax[^"?]*)', page)[1]).exists()
+        if script.stem != "verdicts":  # which has only tables
+            assert figures
+            assert (html / "notebooks" / re.search(r'src="([^"?]*mathjax[^"?]*)', page)[1]).exists()
 
 
 def test_a_failed_chapter_fails_the_build(tmp_path):
