@@ -42,7 +42,7 @@ from hcbm.report import attacks, findings, pictures
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.studies.exposure import VICTIM, authors_gamma, best_settings, exposure
-from hcbm.studies.tables import recorded
+from hcbm.studies.tables import origin, recorded
 
 by_profile = {
     "smoke": {"images": 8, "steps": 20, "size": 20},
@@ -171,13 +171,13 @@ published = {  # the paper's Table 1
 }  # fmt: skip
 shapes, birds = recorded("attack_table").runs, recorded("attack_cub")
 full = attacks.with_birds(shapes, birds.runs).query("method != 'planned'")
-origin = "A recorded result, from `book/results/attack_table.csv` and `attack_cub.csv`."
+source = origin("attack_table", "attack_cub")
 show_table(
     attacks.success_table(full, published),
     f"The paper's Table 1. On ConceptShapes the 95% intervals are over "
     f"{attacks.model_counts(shapes)}. On CUB they are for {attacks.bird_counts(birds.runs)}, each "
     f"with one model, of {birds.data['classes']} classes where the paper has 200.",
-    origin,
+    source,
 )
 gains = []
 for name, rows in full.groupby("data", sort=False):
@@ -186,7 +186,7 @@ for name, rows in full.groupby("data", sort=False):
     each = ", ".join(f"{gain:+.1f}".replace("-", "−") for gain in rates["masked"] - rates["pgd"])
     gains.append(f"{attacks.short(name)}: {each}.")
 say("What the mask adds to PGD, in points, model by model:\n\n" + findings.bullets(*gains))
-show_figure(attacks.outcomes(full), "How the attacks ended", "Pooled over the models.", origin)
+show_figure(attacks.outcomes(full), "How the attacks ended", "Pooled over the models.", source)
 say(attacks.zero_gradients(full))
 
 # %% [markdown]

@@ -54,14 +54,12 @@ if settings.load and not settings.path:
 
 # %%
 stored = [hcbm.load_run(run) for run in settings.runs or []]
-if settings.path:
-    data = hcbm.load(settings.path, **(settings.load or {}))
-else:
-    data = data_of(stored[0]) if stored else hcbm.concept_shapes()
-
+options = settings.load or {}
 if stored:
+    data = data_of(stored[0], settings.path, **options)
     by_seed = audit.name_runs(stored, data)
 else:
+    data = hcbm.load(settings.path, **options) if settings.path else hcbm.concept_shapes()
     network = {"backbone": settings.backbone, "weights": settings.weights}
     by_seed = audit.train_models(data, settings.size, settings.seeds, settings.epochs, **network)
 

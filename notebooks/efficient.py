@@ -104,7 +104,7 @@ show_table(
 
 # %% tags=["remove-input"]
 ours, paper = tables.recorded("efficient").runs, tables.recorded("data_efficiency").runs
-origin = recorded.origin("efficient", "data_efficiency")
+origin = tables.origin("efficient", "data_efficiency")
 show_figure(
     plots.efficient_against_usual(
         recorded.by_classes(paper[~paper["model"].isin(["cbm", "oracle"])]),
@@ -133,7 +133,7 @@ show_figure(
     plots.accuracy_by_run(rows),
     f"Five models with the efficient recipe, on {hardest}",
     f"Size {FEW}. A small dot is one seed, and the bars are 95% intervals for the mean.",
-    recorded.origin("efficient"),
+    tables.origin("efficient"),
 )
 say(
     findings.bullets(
@@ -157,7 +157,7 @@ ablated = tables.recorded("efficient_ablation").runs
 show_table(
     scarcity.ablation_table(rows[rows["model"] == "cbm_res"], ablated),
     f"{hardest}, at size {FEW}. The change is paired by seed. {findings.seeds_note(ablated)}",
-    recorded.origin("efficient_ablation", "efficient"),
+    tables.origin("efficient_ablation", "efficient"),
 )
 
 # %% [markdown]
@@ -176,7 +176,7 @@ others = {title: tables.recorded(name).runs for title, name in others.items()}
 show_table(
     scarcity.elsewhere_table(others),
     f"Accuracy in percent. {findings.seeds_note(pd.concat(others.values()))}",
-    recorded.origin("efficient_authors", "efficient_wbcatt"),
+    tables.origin("efficient_authors", "efficient_wbcatt"),
 )
 say(findings.bullets(*(scarcity.against_many(runs, title) for title, runs in others.items())))
 

@@ -31,7 +31,7 @@ from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.report.style import HYBRIDS, by_data
 from hcbm.studies.reliance import reliance
-from hcbm.studies.tables import recorded
+from hcbm.studies.tables import origin, recorded
 from hcbm.training.stages import true_logits
 
 by_profile = {
@@ -113,7 +113,7 @@ results = recorded("reliance")
 sets = by_data(results.runs)
 usual, scarce = sets.values()
 panels = {"accuracy": "Test accuracy (%)", "corrected": "Error, all corrected (%)", "sis": "SIS"}
-for title, rows, origin in (
+for title, rows, source in (
     (f"ConceptShapes with {next(iter(sets))}", usual, results.origin),
     ("CUB", birds.runs, birds.origin),
 ):
@@ -121,7 +121,7 @@ for title, rows, origin in (
         plots.scores_by_run(control.with_corrected(rows), panels),
         f"Accuracy and control on {title}",
         f"{findings.seeds_note(rows)} A small dot is one seed.",
-        origin,
+        source,
     )
     hybrids = rows[rows["model"].isin(HYBRIDS)].groupby("model")["sis"].mean()
     say(
@@ -171,7 +171,7 @@ scores = [
 show_table(
     scores[0].join(scores[1]).reset_index(),
     "Leakage, with 95% intervals over seeds.",
-    "A recorded result, from `book/results/reliance.csv` and `reliance_cub.csv`.",
+    origin("reliance", "reliance_cub"),
 )
 
 # %% [markdown]

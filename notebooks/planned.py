@@ -37,7 +37,7 @@ from hcbm.report import attacks, findings, pictures
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.studies.exposure import VICTIM, authors_gamma, exposure, with_limit
-from hcbm.studies.tables import recorded
+from hcbm.studies.tables import origin, recorded
 
 by_profile = {
     "smoke": {"images": 8, "steps": 20, "size": 20},
@@ -104,7 +104,7 @@ show_table(
     f"The same for the paper's Table 1: every correctly classified test image and "
     f"{attacks.model_counts(shapes)} at ε = 0.4. On CUB, {attacks.bird_counts(birds)}; there "
     "the planned attack gets 100 steps, and may change a pixel by one level only.",
-    "A recorded result, from `book/results/attack_table.csv` and `attack_cub.csv`.",
+    origin("attack_table", "attack_cub"),
 )
 
 # %% [markdown]

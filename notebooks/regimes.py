@@ -31,7 +31,7 @@ from hcbm.report import control, findings
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.studies.regimes import EPOCHS, koh_recipes, one_concept
-from hcbm.studies.tables import recorded
+from hcbm.studies.tables import origin, recorded
 
 by_profile = {
     "smoke": {"graded_size": 50, "single_concepts": 1, "seeds": 1},
@@ -162,7 +162,7 @@ show_table(
     control.agreement_table(pd.concat(agreement)),
     f"Mean $R^2$, with its 95% interval over {agreement[0]['seed'].nunique()} seeds on "
     f"ConceptShapes and {agreement[1]['seed'].nunique()} on CUB, and its SD over images.",
-    "A recorded result, from `book/results/attribution.csv` and `attribution_cub.csv`.",
+    origin("attribution", "attribution_cub"),
 )
 say(findings.bullets(*control.agreement_reading(pd.concat(agreement))))
 

@@ -134,7 +134,7 @@ both["case"] = "Size " + both["size"].astype(str) + ", " + both["bottleneck"]
 show_table(
     findings.accuracy_grid(both.sort_values("size", kind="stable"), "case"),
     f"Test accuracy in percent, with 10 classes and 9 concepts. {findings.seeds_note(hard)}",
-    recorded.origin("hard_bottleneck", "data_efficiency"),
+    tables.origin("hard_bottleneck", "data_efficiency"),
 )
 largest = both[both["size"] == both["size"].max()]
 say("At the larger size:\n\n" + findings.bullets(*findings.changes(largest, "soft", "hard")))

@@ -60,11 +60,11 @@ show_table(verdicts.overview(claims["efficient"], level))
 # Each claim becomes one or more **effects**, and a range in which they must lie. An effect is
 # computed at each seed, so models are compared on the same images, and gets a Student's t interval.
 # (Where there is only one model, the interval is over its images.) "The hybrids" means the mean of
-# the three. An effect
+# the three.
 #
-# - **holds** if its whole interval is inside the range,
-# - **does not hold** if the whole of it is outside, and
-# - is **inconclusive** otherwise. That is not evidence that the claim is false.
+# - An effect **holds** if its whole interval is inside the range.
+# - It **does not hold** if the whole interval is outside.
+# - Otherwise it is **inconclusive**. That is not evidence that the claim is false.
 #
 # A claim holds if all its effects do, and does not hold if any one does not. Where a paper uses a
 # word like *substantial* or *not much*, the number that we put to it is in the table, so you can

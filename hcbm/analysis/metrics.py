@@ -44,7 +44,8 @@ def bayes_ceiling(data: Dataset) -> float:
     if rates is None:
         raise ValueError(f"The Bayes ceiling needs P(concept | class), unknown for {data.name}.")
     codes = torch.cartesian_prod(*[torch.tensor([False, True])] * rates.shape[1])
-    likelihood = torch.where(codes[:, None], rates, 1 - rates).prod(dim=-1)  # code x class
+    codes = codes.view(len(codes), 1, -1)
+    likelihood = torch.where(codes, rates, 1 - rates).prod(dim=-1)  # code x class
     return likelihood.amax(dim=1).sum().item() / len(rates)
 
 

@@ -41,7 +41,7 @@ def saliency(
     """
     method, steps = one_of("method", method, METHODS), whole("steps", steps, low=2)
     names = [each.name for each in concept_model(model, "Saliency").schema.concepts]
-    images, where = unit_images(images).detach().float(), pick_device(device)
+    images, where = unit_images(images).detach().float().cpu(), pick_device(device)
     if isinstance(concept, str):
         concept = names.index(one_of("concept", concept, names))
     columns = torch.as_tensor(concept)

@@ -37,7 +37,7 @@ class Claim:
     effects: Sequence[Effect] = ()
 
     def verdict(self, level: float) -> str:
-        """It holds if every one of its effects does, and fails if any does."""
+        """It holds if every one of its effects does, and fails if any one fails."""
         verdicts = {effect.verdict(level) for effect in self.effects}
         if not verdicts:
             return UNTESTED

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from hcbm.cli.parser import make_parser
 
+RESUMABLE = ("book", "sweep", "tune", "attack", "audit", "record")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
@@ -16,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             getattr(commands, args.command)(args)
     except KeyboardInterrupt:
-        _tell("interrupted. Finished runs are stored, and the same command goes on from them.")
+        kept = " Finished runs are stored, and the same command goes on from them."
+        _tell("interrupted." + kept * (args.command in RESUMABLE))
         return 130
     except (ValueError, OSError, RuntimeError) as error:
         if args.traceback:

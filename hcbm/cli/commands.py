@@ -13,6 +13,7 @@ import yaml
 import hcbm
 from hcbm.data.dataset import Dataset
 from hcbm.data.export import check_empty, export
+from hcbm.data.tables.options import LISTS
 from hcbm.support.checks import listed, number, one_of
 from hcbm.support.text import csv_text, typed, write_csv
 from hcbm.training.recipe import DEFAULTS, Recipe
@@ -86,11 +87,7 @@ def attack(args: Namespace) -> None:
     existing = next(path for path in [args.out, *args.out.absolute().parents] if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ValueError(f"--out must be a folder that can be written to, not {args.out}.")
-    if args.data is None:
-        data = _data(args) if args.load else data_of(run)
-    else:
-        before = (run.details.get("source") or {}).get("options", {})
-        data = hcbm.load(args.data, **before | _options(args))
+    data = data_of(run, args.data, **_options(args))
     stored = attack_run(run, data, count, **options)
     folder = args.out / f"{args.method}-{stored.key[:8]}-{len(stored.table)}"
     print(summary(save_attack(stored, run, data, folder)), folder / TABLE, sep="\n")
@@ -121,7 +118,7 @@ def verify(args: Namespace) -> None:
     steps, results = catalogue.steps(args.table, data, folder), tables.recorded(args.table, folder)
     if stale := tables.stale_rows(results, steps, None if data is None else data.fingerprint()):
         raise ValueError(f"{args.table} has {stale} rows from other data or settings.")
-    where = {k: typed(v) for k, v in _pairs("--where", args.where, results.runs.columns).items()}
+    where = _pairs("--where", args.where, results.runs.columns)
     table = verify(results.runs, steps, args.rows, args.seed, where, **_given(args, "tolerance"))
     print(table.to_string(index=False))
     if differing := int((~table["agrees"]).sum()):
@@ -131,19 +128,20 @@ def verify(args: Namespace) -> None:
 
 def _data(args: Namespace) -> Dataset:
     generator = _given(args, *GENERATOR_OPTIONS)
+    options = _options(args)
     if args.data is None:
-        if args.load:
-            raise ValueError("--load needs DATA to load.")
         return hcbm.concept_shapes(**generator)
     if generator:
         flag = next(iter(generator)).replace("_", "-")
         raise ValueError(
             f"--{flag} is for generated ConceptShapes; DATA takes --load OPTION=VALUE."
         )
-    return hcbm.load(args.data, **_options(args))
+    return hcbm.load(args.data, **options)
 
 
 def _options(args: Namespace) -> dict[str, Any]:
+    if args.load and args.data is None:
+        raise ValueError("--load needs DATA to load.")
     texts = _pairs("--load", args.load, list(signature(hcbm.load).parameters)[1:])
     return {name: _load_value(name, text) for name, text in texts.items()}
 
@@ -152,11 +150,9 @@ def _load_value(name: str, text: str) -> Any:
     """Names from a user's table stay as they are typed, even when they look like numbers."""
     if name in ("seed", "header_row", "per_image") or (name == "classes" and text.isdecimal()):
         return typed(text)
-    if name == "kinds" or (
-        name in ("concepts", "ignore", "missing", "classes") and text[:1] == "["
-    ):
+    if name == "kinds" or (name in LISTS and text[:1] == "["):
         return _yaml(text, name, yaml.BaseLoader)
-    if name in ("concepts", "ignore", "missing", "classes"):
+    if name in LISTS:
         return [item.strip() for item in text.split(",")]
     return text.replace("\\t", "\t") if name == "separator" else text
 

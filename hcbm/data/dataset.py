@@ -79,6 +79,13 @@ class Split:
             raise ValueError("This data set does not say where its concepts are.")
         return self.regions.masks(self._numbers(rows))
 
+    def digests(self, rows: Rows = slice(None)) -> list[str]:
+        """A hash of each image's content."""
+        numbers = self._numbers(rows).tolist()
+        if isinstance(self.pixels, ImageFiles):
+            return [self.pixels.digests[row] for row in numbers]
+        return [hashlib.sha256(self.pixels[row].numpy().tobytes()).hexdigest() for row in numbers]
+
     def image_digest(self) -> str:
         """A hash of the images' content and order, and not of where they are kept."""
         if isinstance(self.pixels, ImageFiles):
@@ -127,7 +134,7 @@ class Dataset:
         return replace(self, **splits, concepts=concepts, concept_rates=rates, source=None)
 
     def fingerprint(self) -> str:
-        """A hash of all that a run can depend on. Never cached, since tensors can be edited."""
+        """A hash of all that training can depend on. Never cached, since tensors can be edited."""
         contents = [
             (split.image_digest(), _tensor_digest(split.targets), _tensor_digest(split.concepts))
             for split in self.splits.values()

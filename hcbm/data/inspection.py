@@ -1,13 +1,12 @@
 """A plain-text account of a data set, to read before training on it."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hcbm.data.dataset import SPLITS, Concept, Dataset, Split
+from hcbm.data.dataset import SPLITS, Concept, Dataset
 from hcbm.data.images import ImageFiles
 
 COPIES_SHOWN = 10
@@ -105,17 +104,11 @@ def _constant(data: Dataset) -> list[str]:
     return lines
 
 
-def _digests(split: Split) -> Sequence[str]:
-    if isinstance(split.pixels, ImageFiles):
-        return split.pixels.digests
-    return [hashlib.sha256(image.tobytes()).hexdigest() for image in split.pixels.numpy()]
-
-
 def _copies(data: Dataset) -> list[list[tuple[str, int]]]:
     """The split and row of each copy, for every image that has several."""
     places = defaultdict(list)
     for name, split in data.splits.items():
-        for row, content in enumerate(_digests(split)):
+        for row, content in enumerate(split.digests()):
             places[content].append((name, row))
     return [copies for copies in places.values() if len(copies) > 1]
 

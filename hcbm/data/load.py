@@ -13,7 +13,7 @@ from hcbm.data.oai import is_oai, read_oai
 from hcbm.data.shapes.folder import is_shapes_folder, read_shapes_folder
 from hcbm.data.shapes.generate import concept_shapes
 from hcbm.data.shapes.graded import graded_shapes
-from hcbm.data.tables.options import Options
+from hcbm.data.tables.options import LISTS, Options
 from hcbm.data.tables.read import read_tables
 from hcbm.support.checks import listed
 
@@ -122,7 +122,7 @@ def _table_options(given: dict[str, Any]) -> Options:
     for name, value in given.items():
         if name in ("image", "target", "split", "group", "sheet", "encoding"):
             options[name] = str(value)
-        elif name in ("concepts", "ignore", "missing", "classes"):
+        elif name in LISTS:
             none_listed = isinstance(value, list | tuple) and not value and name != "classes"
             options[name] = [] if none_listed else [str(item) for item in listed(name, value)]
         elif name == "image_root":

@@ -41,6 +41,10 @@ class Schema:
         return not self.class_names
 
     @property
+    def metric(self) -> str:
+        return "rmse" if self.regression else "accuracy"
+
+    @property
     def outputs(self) -> int:
         return len(self.class_names) or 1
 
@@ -68,7 +72,7 @@ class Schema:
 
     def standardise(self, concepts: Tensor) -> Tensor:
         """Concept labels in the units that a model works in."""
-        shift, scale = self.scaling()
+        shift, scale = (part.to(concepts.device) for part in self.scaling())
         return (concepts - shift) / scale
 
     def as_labels(self, outputs: Tensor) -> Tensor:

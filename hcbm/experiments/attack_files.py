@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from hcbm.analysis.evidence import concept_model
-from hcbm.attacks.certify import ATTACKABLE, certify
+from hcbm.attacks.certify import ATTACKABLE
 from hcbm.attacks.success import fooled
 from hcbm.data.dataset import Dataset
-from hcbm.experiments.attacks import StoredAttack, framed
+from hcbm.experiments.attacks import StoredAttack, certificates, framed
 from hcbm.experiments.run import Run
 from hcbm.models.architectures import CBM
 from hcbm.support.files import staged
@@ -20,7 +20,6 @@ from hcbm.support.text import write_csv
 from hcbm.training.assembly import threads_for
 
 TABLE = "attack.csv"
-BATCH = 256  # images that are held at once to certify
 
 
 def save_attack(stored: StoredAttack, run: Run, data: Dataset, folder: Path) -> pd.DataFrame:
@@ -56,11 +55,8 @@ def save_attack(stored: StoredAttack, run: Run, data: Dataset, folder: Path) -> 
     )
     if isinstance(model, CBM):
         summary["certificate"] = ATTACKABLE  # as a success shows
-        failed = table.loc[~won, "row"]
-        for start in range(0, len(failed), BATCH):
-            batch = failed.iloc[start : start + BATCH]
-            originals = framed(model, data.test, torch.tensor(batch.to_numpy()))
-            summary.loc[batch.index, "certificate"] = certify(model, originals)
+        failed = table.loc[~won, "row"].tolist()
+        summary.loc[~won, "certificate"] = certificates(model, data.test, failed)
     write_csv(summary, folder / TABLE)
     return summary
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from hcbm.analysis.evidence import concept_model
 from hcbm.attacks.attack import EPSILON, attack
+from hcbm.attacks.certify import certify
 from hcbm.attacks.success import Outcome, fooled
 from hcbm.data.dataset import Dataset, Split
 from hcbm.data.subsets import draw_subset
@@ -23,7 +25,7 @@ from hcbm.experiments.measure import check_data, gather
 from hcbm.experiments.run import WEIGHTS, Run
 from hcbm.models.base import Model
 from hcbm.support.checks import one_of, whole
-from hcbm.support.files import digest, home, require_writable, write_bytes
+from hcbm.support.files import check_format, digest, home, require_writable, write_bytes
 from hcbm.support.progress import progress, quietly
 from hcbm.support.seeds import generator
 from hcbm.training.assembly import threads_for
@@ -31,6 +33,7 @@ from hcbm.training.assembly import threads_for
 FORMAT = 1
 REVISION = 1  # raise this when a change to an attack alters its results
 PART_PIXELS = 2**18
+CERTIFIED_AT_ONCE = 256
 COLUMNS = (
     "row", "label", "outcome", "fools_as_png", "new_class", "steps", "passes", "change",
     "mean_change", "zero_gradient",
@@ -69,8 +72,8 @@ def attack_run(
 
     The images come in a fixed random order, so a larger count goes on from a smaller one.
     """
-    model = concept_model(run.model, "A concept attack", classes=True)
     check_data(run, data)
+    model = concept_model(run.model, "A concept attack", classes=True)
     device, target = options.pop("device", None), options.get("targets")
     rows = correct_rows(run, data, one_of("split", split, ("train", "test")))
     images = data.splits[split]
@@ -120,10 +123,16 @@ def framed(model: Model, split: Split, rows: Tensor) -> Tensor:
     return torch.stack(views).movedim(-1, 1) / 255
 
 
+def certificates(model: Model, split: Split, rows: Sequence[int]) -> list[str]:
+    """``certify`` for some of a split's images, a few at a time."""
+    starts = range(0, len(rows), CERTIFIED_AT_ONCE)
+    batches = (torch.tensor(rows[start : start + CERTIFIED_AT_ONCE]) for start in starts)
+    return [verdict for batch in batches for verdict in certify(model, framed(model, split, batch))]
+
+
 def read_part(path: Path) -> dict[str, Tensor]:
     with safe_open(path, "pt") as file:
-        if (version := int((file.metadata() or {})["format"])) > FORMAT:
-            raise ValueError(f"The attack {path} has format {version}; upgrade hcbm to open it.")
+        check_format(f"The attack {path}", int((file.metadata() or {})["format"]), FORMAT)
         return {name: file.get_tensor(name).clone() for name in (*COLUMNS, "images")}
 
 

@@ -1,6 +1,6 @@
 """Local workers, as child processes.
 
-Dask's own start through ``multiprocessing``, which would run a user's script again in each worker
+Dask's own workers start through ``multiprocessing``, which would run a user's script again in each
 unless it were guarded by ``if __name__ == "__main__"``.
 """
 

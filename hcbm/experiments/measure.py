@@ -2,6 +2,8 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -10,7 +12,7 @@ from hcbm.analysis.evidence import Cases, Evidence, concept_model
 from hcbm.analysis.interventions import intervention_curve
 from hcbm.analysis.leakage import carried, ctl, icl, sis
 from hcbm.data.dataset import Dataset
-from hcbm.data.load import reopen
+from hcbm.data.load import load, reopen
 from hcbm.data.subsets import draw_subset
 from hcbm.experiments.run import Run
 from hcbm.models.pretrained import TimmBackbone
@@ -45,8 +47,9 @@ def leakage(run: Run, data: Dataset) -> dict[str, float]:
     SIS is 1 when the class rests on the concepts alone. CTL and ICL are 0 when the predicted
     concepts tell no more of the class, and of each other, than the true ones do.
     """
-    concept_model(run.model, "SIS", classes=True)
-    return leakage_scores(gather(run, data))
+    evidence = gather(run, data, "SIS")
+    concept_model(evidence.model, "SIS", classes=True)
+    return leakage_scores(evidence)
 
 
 @torch_threads(1)
@@ -94,10 +97,13 @@ def check_data(run: Run, data: Dataset) -> None:
         )
 
 
-def data_of(run: Run) -> Dataset:
-    """A run's data, made or read again as it was when the run was trained."""
+def data_of(run: Run, path: str | Path | None = None, **options: Any) -> Dataset:
+    """A run's data, made or read again as it was. ``path`` says where it has moved to."""
+    source = run.details.get("source")
+    if path is not None:
+        return load(path, **(source or {}).get("options", {}) | options)
     trained_on = f"The run {run.key} was trained on {run.details['data']}"
-    if (source := run.details.get("source")) is None:
+    if source is None:
         raise ValueError(f"{trained_on}, and does not say where that is. Give DATA.")
     try:
         return reopen(source)

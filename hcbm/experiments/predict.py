@@ -39,7 +39,7 @@ def predict(
     model = stored.model
     if not isinstance(model, Model) or model.backbone is None:
         raise ValueError("The oracle reads true concepts, so it cannot predict from images.")
-    paths = [path for place in listed("images", images) for path in _image_files(Path(place))]
+    paths = [path for place in listed("images", images) for path in _image_files(place)]
     files, tables = scan_images(paths), []
     model.to(where)
     with progress("Predicting", len(files), "image") as bar, torch.no_grad():
@@ -52,7 +52,8 @@ def predict(
     return table
 
 
-def _image_files(place: Path) -> list[Path]:
+def _image_files(given: Place) -> list[Path]:
+    place = Path(given).expanduser()
     if not place.is_dir():
         return [place]
     found = find_images(place)

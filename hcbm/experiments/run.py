@@ -15,7 +15,7 @@ from hcbm.data.schema import Schema
 from hcbm.models.architectures import Oracle
 from hcbm.models.base import Model, Output
 from hcbm.models.pretrained import RANDOM, TimmBackbone, create_network
-from hcbm.support.files import digest, home
+from hcbm.support.files import check_format, digest, home
 from hcbm.training.assembly import assemble, seeded
 from hcbm.training.recipe import DEFAULTS, ENCODER, Recipe
 
@@ -49,7 +49,7 @@ class Run:
                 raise DamagedRunError(f"The run {path} is damaged: {name} has changed.")
 
     def __repr__(self) -> str:
-        score = "rmse" if self.schema.regression else "accuracy"
+        score = self.schema.metric
         scored = self.status == "complete" and score in self.metrics
         result = f"{score} {self.metrics[score]:.3f}" if scored else self.status
         return f"Run({self.recipe.model}, size={self.size}, seed={self.seed}: {result})"
@@ -57,7 +57,8 @@ class Run:
     @property
     def history(self) -> pd.DataFrame:
         """The rates, training losses and validation scores of each epoch."""
-        return pd.DataFrame(self._record["history"], dtype=float).astype({"epoch": int})
+        rows = self._record["history"] or {"epoch": []}  # none, if its encoder diverged
+        return pd.DataFrame(rows, dtype=float).astype({"epoch": int})
 
     @property
     def details(self) -> dict[str, Any]:
@@ -98,7 +99,7 @@ class Run:
 
 def load_run(run: str | os.PathLike[str]) -> Run:
     """Open a stored run by its folder, or by its key in the store."""
-    for path in (Path(run), run_folder(Path(run).name)):
+    for path in (Path(run).expanduser(), run_folder(Path(run).name)):
         if path.is_dir():
             return Run(path)
     raise FileNotFoundError(f"{str(run)!r} is neither a run's folder nor a key in {home()}.")
@@ -114,8 +115,7 @@ def _read_record(path: Path) -> dict[str, Any]:
         version = int(record["format"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
         raise DamagedRunError(f"The run {path} is damaged: {RECORD} is unreadable.") from error
-    if version > FORMAT:
-        raise ValueError(f"The run {path} has format {version}; upgrade hcbm to open it.")
+    check_format(f"The run {path}", version, FORMAT)
     if record.pop("checksum", None) != digest(record):
         raise DamagedRunError(f"The run {path} is damaged: {RECORD} has changed.")
     if unknown := set(record["recipe"]) - {"model", *DEFAULTS}:

@@ -85,7 +85,8 @@ class Runner(ExitStack):
                 if not isinstance(outcome, Run):
                     yield plan.key, outcome
                 elif outcome.status == "diverged":
-                    yield plan.key, self._keep(plan, [Trained("diverged")], 0)
+                    lost = Trained("diverged", environment=outcome.details["environment"])
+                    yield plan.key, self._keep(plan, [lost], 0)
                 else:
                     job = replace(plan.job, encoder=outcome.trained_weights())
                     ready[plan.key] = replace(plan, job=job)

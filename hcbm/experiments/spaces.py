@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from optuna.distributions import (
     BaseDistribution,
@@ -20,9 +20,9 @@ from hcbm.support.checks import listed, number, one_of
 from hcbm.training.recipe import DEFAULTS, Recipe
 
 PRESETS = ("paper", "conceptshapes", "cub")
-WHOLE_FIELDS = (
-    "epochs", "decay_every", "batch_size", "head_width", "patience", "views", "image_size", "shift",
-)  # fmt: skip
+WHOLE_FIELDS = [
+    field.name for field in fields(Recipe) if int in (field.type, *get_args(field.type))
+]
 
 
 def preset(name: str, recipe: Recipe) -> dict[str, list[Any]]:

@@ -101,7 +101,7 @@ def save(plan: Plan, trained: Trained, data: Dataset, fingerprint: str) -> Run:
             details[f"{name}_counts"] = counts.tolist()
     metrics = _metrics(trained, data, schema)
     if recipe.regime == ENCODER:  # its head is untrained
-        metrics = {name: v for name, v in metrics.items() if name not in ("accuracy", "rmse")}
+        metrics = {name: v for name, v in metrics.items() if name != schema.metric}
     record = {
         "format": layout.FORMAT,
         "key": plan.key,
@@ -133,7 +133,7 @@ def save(plan: Plan, trained: Trained, data: Dataset, fingerprint: str) -> Run:
 
 def _metrics(trained: Trained, data: Dataset, schema: Schema) -> dict[str, float]:
     if trained.predictions is None:
-        return {"rmse" if data.regression else "accuracy": math.nan}
+        return {schema.metric: math.nan}
     kept = trained.history[trained.kept_epoch - 1]
     validation = {name: value for name, value in kept.items() if name.startswith("val_")}
     return score(trained.predictions, data.test.targets, data.test.concepts, schema) | validation

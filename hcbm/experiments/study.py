@@ -18,12 +18,12 @@ import optuna
 from optuna.trial import TrialState
 
 from hcbm.experiments.spaces import Space
-from hcbm.support.files import write_json
+from hcbm.support.files import check_format, write_json
 from hcbm.support.seeds import stream
 from hcbm.training.loop import History
 
 FORMAT = 1
-ROUND = 6  # trials a model
+ROUND = 6  # each model's trials in one round
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,15 @@ class Study:
         file = self._file(number)
         try:
             stored = json.loads(file.read_bytes())
-            if (version := stored.pop("format")) <= FORMAT:
-                return Finished(**stored)
+            version = int(stored.pop("format"))
+            finished = Finished(**stored) if version <= FORMAT else None
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError, AttributeError):
             warnings.warn(f"The trial {file} is damaged, and is redone.", RuntimeWarning, 2)
             return None
-        raise ValueError(f"The trial {file} has format {version}; upgrade hcbm to open it.")
+        check_format(f"The trial {file}", version, FORMAT)
+        return finished
 
 
 def _best_so_far(losses: list[float]) -> dict[int, float]:

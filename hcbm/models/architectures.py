@@ -123,9 +123,8 @@ class Oracle(nn.Module):
         """Takes concept labels, N x k. A missing one counts as its training mean."""
         if concepts.ndim > 3:
             raise ValueError("The oracle takes true concepts (N x k), not images.")
-        shift, scale = (part.to(concepts.device) for part in self.schema.scaling())
         filled = torch.where(concepts.isnan(), self.schema.means.to(concepts), concepts)
-        return Output(self.decide((filled - shift) / scale), concepts=None)
+        return Output(self.decide(self.schema.standardise(filled)), concepts=None)
 
 
 ARCHITECTURES: dict[str, type[Model]] = {
@@ -136,4 +135,4 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "scm": SCM,
 }
 MODELS = (*ARCHITECTURES, "oracle")
-CONCEPT_MODELS = ("cbm", "cbm_res", "cbm_skip", "scm")
+CONCEPT_MODELS = tuple(name for name, kind in ARCHITECTURES.items() if kind.has_concepts)

@@ -74,5 +74,5 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight = torch.cat([self.turned(turn) for turn in range(self.turns)])
         [maps] = conv_blocks(x, [weight], [self.bias.repeat(self.turns)])
-        # Not BatchNorm: with batches of 16 it trained less steadily, and more slowly.
+        # Not BatchNorm, whose statistics are unsteady in batches of 16.
         return F.layer_norm(maps, maps.shape[1:]).unflatten(-1, (self.turns, -1))

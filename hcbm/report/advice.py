@@ -7,7 +7,7 @@ import pandas as pd
 from hcbm.analysis.intervals import t_interval
 from hcbm.report.attacks import rate
 from hcbm.report.control import with_corrected
-from hcbm.report.findings import completed, upper_first
+from hcbm.report.findings import completed, estimate, upper_first
 from hcbm.report.style import HYBRIDS, name
 
 SMALL_LEAK = 0.05  # of CTL, below which the opening does not mention it
@@ -135,11 +135,10 @@ def _beats(errors: pd.Series, guess: float) -> bool:
 
 
 def _score(errors: pd.Series, regression: bool) -> str:
+    if not regression:
+        return f"an accuracy of {estimate(1 - errors)}%"
     mean, low, high = t_interval(errors)
-    if regression:
-        return f"an RMSE of {mean:.3g}" + (f" ± {(high - low) / 2:.2g}" if len(errors) > 1 else "")
-    half = f" ± {50 * (high - low):.1f}" if len(errors) > 1 else ""
-    return f"an accuracy of {100 * (1 - mean):.1f}{half}%"
+    return f"an RMSE of {mean:.3g}" + (f" ± {(high - low) / 2:.2g}" if len(errors) > 1 else "")
 
 
 def _not_behind(table: pd.DataFrame, best: str) -> list[str]:

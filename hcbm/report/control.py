@@ -11,7 +11,8 @@ from matplotlib.ticker import MaxNLocator
 
 from hcbm.analysis.intervals import t_interval
 from hcbm.report.findings import completed, estimate, upper_first
-from hcbm.report.style import HYBRIDS, LOOKS, by_data, canvas, name, shifts, short, with_legend
+from hcbm.report.plots import interval_rows
+from hcbm.report.style import HYBRIDS, LOOKS, by_data, canvas, name, short, with_legend
 from hcbm.studies.regimes import ALL_CONCEPTS
 
 ORDERS = {
@@ -31,15 +32,12 @@ def errors_by_concept(table: pd.DataFrame) -> Figure:
     """The paper's Table 1 as a picture: a row for each choice of concepts."""
     (label, scale), concepts = error_axis(table), list(table["concept"].unique())
     figure, ax = canvas(7.6, 1.2 + 0.42 * len(concepts))
-    models = list(completed(table).groupby("model", sort=False))
-    for (model, runs), shift in zip(models, shifts(len(models), 0.18), strict=True):
-        title, colour, marker = LOOKS[str(model)]
-        errors = [scale * runs.loc[runs["concept"] == concept, "error"] for concept in concepts]
-        mean, low, high = np.array([t_interval(column) for column in errors]).T
-        rows = np.arange(len(concepts)) + shift
-        ax.errorbar(mean, rows, xerr=(high - low) / 2, fmt=marker, color=colour, label=title)
-    ax.set_yticks(range(len(concepts)), [_concept_title(concept) for concept in concepts])
-    ax.set(xlabel=label, ylim=(len(concepts) - 0.5, -0.5))
+    errors = {
+        str(model): [scale * runs.loc[runs["concept"] == concept, "error"] for concept in concepts]
+        for model, runs in completed(table).groupby("model", sort=False)
+    }
+    interval_rows(ax, errors, [_concept_title(concept) for concept in concepts])
+    ax.set(xlabel=label)
     return with_legend(figure)
 
 

@@ -17,19 +17,16 @@ TUNING_NOTES = {
 }
 
 
-def percent(interval: Interval) -> str:
+def plus_minus(interval: Iterable[float], digits: int = 1, scale: float = 100) -> str:
     """A mean with the half-width of its interval."""
-    if math.isnan(interval.mean):
-        return "no result"
-    half = 50 * (interval.high - interval.low)
-    return f"{100 * interval.mean:.1f}" + ("" if math.isnan(half) else f" ± {half:.1f}")
+    mean, low, high = (scale * value for value in interval)
+    half = "" if math.isnan(low) else f" ± {(high - low) / 2:.{digits}f}"
+    return "–" if math.isnan(mean) else f"{mean:.{digits}f}{half}"
 
 
 def estimate(values: Iterable[float], digits: int = 1, scale: float = 100) -> str:
-    """The mean of the values that are known, with the half-width of its interval."""
-    mean, low, high = t_interval(scale * value for value in values if not math.isnan(value))
-    half = "" if math.isnan(low) else f" ± {(high - low) / 2:.{digits}f}"
-    return "–" if math.isnan(mean) else f"{mean:.{digits}f}{half}"
+    """``plus_minus`` for the values that are known."""
+    return plus_minus(t_interval(v for v in values if not math.isnan(v)), digits, scale)
 
 
 def score_table(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
@@ -51,7 +48,7 @@ def seeds_note(table: pd.DataFrame) -> str:
     count = " to ".join(map(str, dict.fromkeys([counts.min(), counts.max()])))
     note = "One seed." if count == "1" else f"Means of {count} seeds, with 95% intervals."
     lost = len(table) - len(completed(table)) if "status" in table else 0
-    return note + (f" {lost} runs diverged, and are left out." if lost else "")
+    return note + (f" Runs left out because they diverged: {lost}." if lost else "")
 
 
 def span(shares: ArrayLike) -> str:
@@ -67,7 +64,7 @@ def accuracy_table(table: pd.DataFrame, metric: str = "accuracy") -> pd.DataFram
     """Models by sizes. A cell says how many of its runs diverged, if any did."""
     rows: dict[str, dict[str, str]] = {}
     for row in summarise(table, metric, by=["model", "size"]).to_dict("records"):
-        cell = percent(Interval(row["mean"], row["low"], row["high"]))
+        cell = plus_minus(row[end] for end in Interval._fields)
         note = f" ({row['diverged']} diverged)" if row["diverged"] else ""
         column = "All images" if row["size"] == "all" else f"Size {row['size']}"
         rows.setdefault(row["model"], {"Model": LOOKS[row["model"]].name})[column] = cell + note
@@ -123,12 +120,12 @@ def concept_quality(curves: Mapping[str, Sequence[ArrayLike]], all_absent: Array
     )
     wrong, guess = means.sum(axis=1), float(np.asarray(all_absent).sum())
     better = int((wrong < guess).sum())
-    who = {0: "None of them does", len(wrong): "Every one does"}.get(better, f"Only {better} do")
+    spelt = {0: "None of them does", 1: "Only one does"} | {len(wrong): "Every one does"}
+    who = spelt.get(better, f"Only {better} do")
     return (
         f"The models get {wrong.min():.2f} to {wrong.max():.2f} of an image's {means.shape[1]} "
         f"concepts wrong on average, and *all absent* gets {guess:.2f} wrong. {who} better than "
-        f"that guess. Of their "
-        f"explanations, {span(means[:, 0])} have at least one error."
+        f"that guess. Of their explanations, {span(means[:, 0])} have at least one error."
     )
 
 
@@ -137,10 +134,8 @@ def cost_table(table: pd.DataFrame) -> pd.DataFrame:
     rows = [
         {
             "Network": recipe,
-            "Class accuracy (%)": percent(t_interval(completed(runs)["accuracy"])),
-            "Concept accuracy (%)": percent(
-                t_interval(completed(runs).get("concept_accuracy", []))
-            ),
+            "Class accuracy (%)": estimate(completed(runs)["accuracy"]),
+            "Concept accuracy (%)": estimate(completed(runs).get("concept_accuracy", [])),
             "Seconds": f"{runs['seconds'].median():.0f}",
         }
         for recipe, runs in table.groupby("recipe", sort=False)

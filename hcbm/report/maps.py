@@ -4,17 +4,16 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from hcbm.analysis.intervals import t_interval
 from hcbm.analysis.saliency import combine
 from hcbm.report.findings import estimate, span, upper_first
 from hcbm.report.pictures import draw
-from hcbm.report.style import LOOKS, MUTED, canvas, name, shifts, with_legend
+from hcbm.report.plots import interval_rows
+from hcbm.report.style import LOOKS, MUTED, canvas, name, with_legend
 from hcbm.studies.examples import Example
 from hcbm.studies.regions import MASKING
 
@@ -57,15 +56,13 @@ def scores(table: pd.DataFrame) -> Figure:
     figure, axes = canvas(7.6, 1.4 + 0.45 * len(methods), 1, 2, sharey=True)
     labels = {"share": "Attribution inside the region (%)", "pointing": "Highest pixel inside (%)"}
     for ax, (column, label) in zip(axes, labels.items(), strict=True):
-        for (model, runs), shift in zip(models, shifts(len(models), 0.2), strict=True):
-            title, colour, marker = LOOKS[str(model)]
-            values = [100 * runs.loc[runs["method"] == method, column] for method in methods]
-            mean, low, high = np.array([t_interval(each) for each in values]).T
-            rows = np.arange(len(methods)) + shift
-            ax.errorbar(mean, rows, xerr=(high - low) / 2, fmt=marker, color=colour, label=title)
+        values = {
+            str(model): [100 * runs.loc[runs["method"] == method, column] for method in methods]
+            for model, runs in models
+        }
+        interval_rows(ax, values, [METHODS[method] for method in methods])
         ax.axvline(100 * means["uniform"].mean(), color=MUTED, ls=":", label="A uniform map")
-        ax.set(xlabel=label, xlim=(0, min(100, ax.get_xlim()[1])), ylim=(len(methods) - 0.5, -0.5))
-    axes[0].set_yticks(range(len(methods)), [METHODS[method] for method in methods])
+        ax.set(xlabel=label, xlim=(0, min(100, ax.get_xlim()[1])))
     return with_legend(figure)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from hcbm.data.shapes.definition import SHAPES
+from hcbm.data.shapes.definition import CONCEPT_COUNTS, SHAPES
 from hcbm.data.shapes.generate import TRAIN_SHARE, split_counts
 from hcbm.data.subsets import largest_size
 from hcbm.models.architectures import MODELS
@@ -16,6 +16,7 @@ from hcbm.models.pretrained import describe
 from hcbm.studies.sweeps import TUNINGS
 from hcbm.support.checks import listed, number, one_of, whole
 from hcbm.support.text import typed
+from hcbm.training.recipe import Recipe
 
 _PATHS = ("cub", "wbcatt", "oai", "path", "weights")
 _PAPER = {"per_class": 1000, "epochs": 50, "seeds": 10, "subset_sizes": [50, 100, 150, 200, 250]}
@@ -127,7 +128,7 @@ def _runs(name: str, value: Any) -> list[str]:
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "classes": partial(one_of, allowed=SHAPES),
-    "concepts": partial(one_of, allowed=(5, 9)),
+    "concepts": partial(one_of, allowed=CONCEPT_COUNTS),
     "signal": partial(number, low=0.5, high=1),
     "per_class": partial(whole, low=5),
     "size": partial(whole, low=2),
@@ -136,7 +137,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "seed": partial(whole, low=0),
     "epochs": whole,
     "models": _models,
-    "bottleneck": partial(one_of, allowed=("soft", "hard", "logit")),
+    "bottleneck": lambda _, value: Recipe("cbm", bottleneck=value).bottleneck,
     "workers": whole,
     "scheduler": lambda _, value: str(value),
     "trials": _trials,

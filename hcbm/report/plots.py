@@ -1,6 +1,6 @@
 """Plots of sweeps and searches. Error bars and bands are 95% Student's t intervals over seeds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -147,15 +147,23 @@ def mpo_curves(
 def errors_by_concept(errors: Mapping[str, Sequence[ArrayLike]], names: Sequence[str]) -> Figure:
     """Each model's error rates (one array a seed) for each concept."""
     figure, ax = canvas(7.6, 1.2 + 0.36 * len(names))
-    for (model, runs), shift in zip(errors.items(), shifts(len(errors), 0.18), strict=True):
-        label, colour, marker = LOOKS[model]
-        mean, low, high = 100 * np.array([t_interval(c) for c in np.stack(list(runs)).T]).T
-        rows = np.arange(len(names)) + shift
-        ax.errorbar(mean, rows, xerr=(high - low) / 2, fmt=marker, ms=4, color=colour, label=label)
-    ax.set_yticks(range(len(names)), names)
-    ax.set(xlabel="Test images on which the concept is wrong (%)", ylim=(len(names) - 0.5, -0.5))
+    interval_rows(ax, {m: 100 * np.stack(list(runs)).T for m, runs in errors.items()}, names)
+    ax.set(xlabel="Test images on which the concept is wrong (%)")
     ax.set_xlim(left=-0.02 * ax.get_xlim()[1])
     return with_legend(figure)
+
+
+def interval_rows(
+    ax: Axes, values: Mapping[str, Iterable[Iterable[float]]], labels: Sequence[str]
+) -> None:
+    """A bar for each model in each labelled row, from its values there at each seed."""
+    for (model, samples), shift in zip(values.items(), shifts(len(values), 0.18), strict=True):
+        title, colour, marker = LOOKS[model]
+        mean, low, high = np.array([t_interval(sample) for sample in samples]).T
+        rows = np.arange(len(labels)) + shift
+        ax.errorbar(mean, rows, xerr=(high - low) / 2, fmt=marker, ms=5, color=colour, label=title)
+    ax.set_yticks(range(len(labels)), labels)
+    ax.set(ylim=(len(labels) - 0.5, -0.5))
 
 
 def trials_by_setting(trials: pd.DataFrame, settings: Mapping[str, str]) -> Figure:

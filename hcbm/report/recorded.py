@@ -29,12 +29,6 @@ def by_classes(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {f"{classes} classes": rows for classes, rows in runs.groupby("classes")}
 
 
-def origin(*names: str) -> str:
-    """For the caption of something that draws on several tables."""
-    files = " and ".join(f"`{name}.csv`" for name in names)
-    return f"A recorded result, from {files} in `book/results/`."
-
-
 def curves(runs: pd.DataFrame, concepts: int) -> dict[str, list[list[float]]]:
     """Each concept model's MPO curves, one a run."""
     with_curves = runs.dropna(subset="mpo").groupby("model", sort=False)["mpo"]

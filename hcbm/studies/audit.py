@@ -22,7 +22,7 @@ from hcbm.experiments.run import Run
 from hcbm.models.architectures import ARCHITECTURES, CONCEPT_MODELS
 from hcbm.models.base import Output
 from hcbm.studies.exposure import with_limit
-from hcbm.studies.regimes import Seeds, train_named
+from hcbm.studies.regimes import Seeds, error_of, train_named
 from hcbm.studies.regions import untrained
 from hcbm.studies.reliance import measure_all
 from hcbm.studies.remember import Row, remembered
@@ -61,7 +61,7 @@ def name_runs(runs: Sequence[Run], data: Dataset) -> BySeed:
     _check_concepts(data)
     whole = [run for run in runs if run.recipe.model != "oracle" and run.recipe.regime != ENCODER]
     if len(whole) < len(runs):
-        message = f"{len(runs) - len(whole)} runs are oracles or bare encoders, and are left out."
+        message = f"Runs left out as oracles or bare encoders: {len(runs) - len(whole)}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     for run in whole:
         check_data(run, data)
@@ -78,10 +78,7 @@ def measure_runs(by_seed: BySeed, data: Dataset) -> pd.DataFrame:
     """A row a run. ``val_error`` is the only column that a choice may rest on."""
     table = measure_all(by_seed, data)
     runs = [run for named in by_seed.values() for run in named.values()]
-    scores = [
-        run.metrics.get("val_rmse", 1 - run.metrics.get("val_accuracy", math.nan)) for run in runs
-    ]
-    table["val_error"] = scores
+    table["val_error"] = [error_of(run.metrics, "val_") for run in runs]
     if any("mpo_1" in run.metrics for run in runs):
         table["mpo_1"] = [run.metrics.get("mpo_1", math.nan) for run in runs]
     done = table[table["status"] == "complete"]
@@ -99,7 +96,7 @@ def guessing(data: Dataset) -> dict[str, float]:
         target = data.train.targets.bincount(minlength=schema.outputs).expand(count, -1)
     concepts = _guess(schema).expand(count, -1)
     scores = score(Output(target, concepts), data.test.targets, data.test.concepts, schema)
-    return scores | {"error": scores["rmse"] if data.regression else 1 - scores["accuracy"]}
+    return scores | {"error": error_of(scores)}
 
 
 def concept_errors(runs: Sequence[Run], data: Dataset) -> pd.DataFrame:
@@ -151,7 +148,7 @@ def attack_runs(by_seed: BySeed, data: Dataset, count: int | None, epsilon: floa
 
 
 def varied_concepts(schema: Schema, count: int = 4) -> dict[str, int]:
-    """The attributes that vary most in the training images, each with its commonest column."""
+    """The attributes whose training mean is nearest a half, each with its commonest column."""
     columns = {
         a: max(group, key=lambda c: float(schema.means[c])) for a, group in schema.groups.items()
     }

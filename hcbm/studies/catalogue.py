@@ -9,11 +9,12 @@ from typing import Any
 
 import pandas as pd
 
+from hcbm.attacks.attack import EPSILON
 from hcbm.data.dataset import Dataset
 from hcbm.data.shapes.graded import graded_shapes
 from hcbm.experiments.sweep import fit
 from hcbm.studies import exposure, photographs, replication, scarcity, tables
-from hcbm.studies.exposure import VICTIM
+from hcbm.studies.exposure import VICTIM, VICTIM_SIZE
 from hcbm.studies.regimes import ALL_CONCEPTS, EPOCHS, one_concept
 from hcbm.studies.regions import CUB_GROUPS, region_scores, saliency_runs
 from hcbm.studies.reliance import attribution_agreement, reliance
@@ -83,25 +84,29 @@ def _attack(
     data: Dataset, name: str, recipe: Recipe, seed: int, count: int | None, **options: Any
 ) -> Step:
     def compute() -> pd.DataFrame:
-        run = fit(data, recipe, 250 if recipe.backbone is None else None, seed)
+        run = fit(data, recipe, VICTIM_SIZE if recipe.backbone is None else None, seed)
         planned = options["method"] == "planned"
         summary = exposure.with_limit if planned else exposure.exposure
         return pd.DataFrame([summary(name, run, data, count, **options)])
 
-    epsilon = round(options.get("epsilon", 0.4), 6)
+    epsilon = round(options.get("epsilon", EPSILON), 6)
     return _step(data, seed, compute, model=name, method=options["method"], epsilon=epsilon)
+
+
+def _attacked_sets() -> tuple[Dataset, Dataset]:
+    return shapes(10, 5), shapes(21, 9)
 
 
 def _attack_search(_: Path) -> Steps:
     def search(data: Dataset) -> pd.DataFrame:
-        return exposure.search_attack(fit(data, VICTIM, 250), data)
+        return exposure.search_attack(fit(data, VICTIM, VICTIM_SIZE), data)
 
-    return (_step(data, 0, partial(search, data)) for data in (shapes(10, 5), shapes(21, 9)))
+    return (_step(data, 0, partial(search, data)) for data in _attacked_sets())
 
 
 def _attack_table(folder: Path) -> Steps:
     trials = tables.needed("attack_search", folder)
-    for seed, data in product(range(3), (shapes(10, 5), shapes(21, 9))):
+    for seed, data in product(range(3), _attacked_sets()):
         best = exposure.best_settings(trials[trials["data"] == data.name])
         yield _attack(data, "cbm", VICTIM, seed, None, method="masked", **best)
         yield _attack(data, "cbm", VICTIM, seed, None, method="pgd", alpha=best["alpha"])

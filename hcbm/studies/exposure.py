@@ -8,20 +8,20 @@ from itertools import product
 from typing import Any
 
 import pandas as pd
-import torch
 
 from hcbm.attacks.attack import EPSILON
-from hcbm.attacks.certify import ATTACKABLE, SAFE, UNKNOWN, certify
+from hcbm.attacks.certify import ATTACKABLE, SAFE, UNKNOWN
+from hcbm.attacks.success import Outcome
 from hcbm.data.dataset import Dataset
-from hcbm.experiments.attacks import attack_run, framed
+from hcbm.experiments.attacks import attack_run, certificates
 from hcbm.experiments.run import Run
 from hcbm.models.architectures import CBM
 from hcbm.studies.regimes import run_row
 from hcbm.studies.remember import Row, remembered
 from hcbm.training.recipe import Recipe
 
-VICTIM = Recipe("cbm", lr=0.005, dropout=0.2)
-FAILURES = ("concept_changed", "all_beta_mask", "out_of_steps", "no_plan", "stalled")
+VICTIM, VICTIM_SIZE = Recipe("cbm", lr=0.005, dropout=0.2), 250
+FAILURES = [o.name.lower() for o in Outcome if o not in (Outcome.SUCCESS, Outcome.MISCLASSIFIED)]
 # The paper's steps are in normalised pixels, whose SD is 0.5 on ConceptShapes and 0.226 on CUB.
 ALPHAS, GAMMAS = (0.0015, 0.0005, 0.000375), (0.1, 0.05, 0.01)
 BETAS = (0.1, 0.0, -0.1, -0.3, -0.5, -0.7, -1.0)
@@ -33,15 +33,15 @@ def authors_gamma(classes: int) -> float:
     return 0.05 if classes == 21 else PAPER_SETTINGS["gamma"]
 
 
-def victims(base: Recipe = VICTIM) -> dict[str, Recipe]:
+def victims() -> dict[str, Recipe]:
     """CBMs that differ only in regime and rounding, and the hybrids."""
     return {
-        "cbm": base,
-        "cbm_hard": replace(base, bottleneck="hard"),
-        "sequential": replace(base, regime="sequential"),
-        "independent": replace(base, regime="independent"),
-        "hard": replace(base, regime="independent", bottleneck="hard"),
-    } | {model: replace(base, model=model) for model in ("cbm_res", "cbm_skip", "scm")}
+        "cbm": VICTIM,
+        "cbm_hard": replace(VICTIM, bottleneck="hard"),
+        "sequential": replace(VICTIM, regime="sequential"),
+        "independent": replace(VICTIM, regime="independent"),
+        "hard": replace(VICTIM, regime="independent", bottleneck="hard"),
+    } | {model: replace(VICTIM, model=model) for model in ("cbm_res", "cbm_skip", "scm")}
 
 
 def exposure(
@@ -68,7 +68,7 @@ def certified(run: Run, data: Dataset, rows: Sequence[int]) -> Row:
         return {}
 
     def measure() -> list[Row]:
-        verdicts = Counter(certify(model, framed(model, data.test, torch.tensor(rows))))
+        verdicts = Counter(certificates(model, data.test, rows))
         return [{verdict: verdicts[verdict] for verdict in (SAFE, ATTACKABLE, UNKNOWN)}]
 
     return remembered([run], ["certified", list(rows)], measure)[0]

@@ -1,5 +1,6 @@
 """The models of Margeloiu et al., and their test with one concept at a time."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,10 +48,15 @@ def train_named(
         }
 
 
+def error_of(metrics: Mapping[str, float], prefix: str = "") -> float:
+    """The RMSE, or the share of wrong classes."""
+    return metrics.get(f"{prefix}rmse", 1 - metrics.get(f"{prefix}accuracy", math.nan))
+
+
 def run_row(name: str, run: Run) -> Row:
     """What every table says of a run."""
     scores = {k: v for k, v in run.metrics.items() if not k.startswith(("val_", "mpo"))}
-    error = scores["rmse"] if run.schema.regression else 1 - scores["accuracy"]
+    error = error_of(scores)
     row: dict[str, Any] = {"data": run.details["data"], "model": name, "size": run.size or "all"}
     return row | {"seed": run.seed, "error": error, **scores, "status": run.status, "key": run.key}
 

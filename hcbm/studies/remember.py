@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 
 def remembered(runs: Sequence[Run], settings: Any, measure: Callable[[], list[Row]]) -> list[Row]:
-    """An edit to the library empties this cache, so it can never hide one."""
+    """An edit to the library, outside ``report``, empties this cache, so it can never hide one."""
     records = [hashlib.sha256((run.path / RECORD).read_bytes()).hexdigest() for run in runs]
     path = home() / "cache" / "measures" / f"{digest([_library(), records, settings])}.json"
     try:
@@ -27,5 +27,5 @@ def remembered(runs: Sequence[Run], settings: Any, measure: Callable[[], list[Ro
 @cache
 def _library() -> str:
     root = Path(__file__).parents[1]
-    files = [path for path in sorted(root.rglob("*.py")) if path.parent != root / "report"]
+    files = [path for path in sorted(root.rglob("*.py")) if root / "report" not in path.parents]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

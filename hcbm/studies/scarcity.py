@@ -13,7 +13,6 @@ from hcbm.data.dataset import Dataset
 from hcbm.experiments.run import Run
 from hcbm.experiments.sweep import fit
 from hcbm.models.architectures import ARCHITECTURES
-from hcbm.studies.regimes import run_row
 from hcbm.studies.replication import CLASSES, ENDS, FEW, shapes, shapes_step, winners
 from hcbm.studies.sweeps import sweep_step
 from hcbm.studies.tables import Step
@@ -62,7 +61,7 @@ def on_authors_images(theirs: Dataset, folder: Path) -> Iterator[Step]:
     def rows(recipe: Recipe, size: int, seed: int) -> pd.DataFrame:
         data = theirs if size == FEW else shapes(len(theirs.class_names), len(theirs.concepts))
         run = fit(data, recipe, size, seed)
-        about = {k: v for k, v in run_row(recipe.model, run).items() if k in ("status", "key")}
+        about = {"status": run.status, "key": run.key}
         return pd.DataFrame([{"accuracy": _held_out_accuracy(run, theirs)} | about])
 
     for seed, model in product(range(SEEDS), PAIR):

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from hcbm.support.files import write_json
+from hcbm.support.files import check_format, write_json
 from hcbm.support.machine import hardware, pick_device
 from hcbm.support.sources import book_root
 from hcbm.support.text import write_csv
@@ -67,12 +67,17 @@ def default_folder() -> Path:
 def recorded(name: str, folder: Path | None = None) -> Results:
     folder = folder or default_folder()
     about = json.loads((folder / f"{name}.json").read_bytes())
-    if about["format"] > FORMAT:
-        raise ValueError(f"{name}.csv has format {about['format']}; upgrade hcbm to open it.")
+    check_format(f"{name}.csv", about["format"], FORMAT)
     runs = pd.read_csv(folder / f"{name}.csv", dtype={"size": str, "key": str, "commit": str})
     if "size" in runs:
         runs["size"] = [int(size) if size.isdecimal() else size for size in runs["size"]]
-    return Results(runs, about["data"], f"A recorded result, from `book/results/{name}.csv`.")
+    return Results(runs, about["data"], origin(name))
+
+
+def origin(*names: str) -> str:
+    """For the caption of something that draws on these tables."""
+    files = " and ".join(f"`{name}.csv`" for name in names)
+    return f"A recorded result, from {files} in `book/results/`."
 
 
 def needed(name: str, folder: Path | None) -> pd.DataFrame:
@@ -92,11 +97,11 @@ def record(name: str, steps: Iterable[Step], about: dict[str, Any], folder: Path
         if stale := stale_rows(before, steps, about.get("fingerprint")):
             raise ValueError(f"{path} has {stale} rows from other data or settings; move it away.")
     write_json(folder / f"{name}.json", {"format": FORMAT, "data": about})
-    origin = {"hardware": hardware(pick_device(None)), "commit": _commit()}
+    made = {"hardware": hardware(pick_device(None)), "commit": _commit()}
     for step in steps:
         for missing in step.lacking_from(table):
             rows = missing.compute()
-            rows = rows.assign(**{name: v for name, v in origin.items() if name not in rows})
+            rows = rows.assign(**{name: v for name, v in made.items() if name not in rows})
             table = pd.concat([table, rows], ignore_index=True) if len(table) else rows
             write_csv(table.round(6), path)
     return path

@@ -6,12 +6,12 @@ import random
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import pandas as pd
 
 from hcbm.studies.tables import Step
-from hcbm.support.checks import number, one_of, whole
+from hcbm.support.checks import number, whole
+from hcbm.support.text import typed
 
 TOLERANCE = 0.03
 SCORES = ("accuracy", "concept_accuracy", "error", "sis", "ctl", "r2", "share", "own_change")
@@ -22,7 +22,7 @@ def verify(
     steps: Sequence[Step],
     count: int = 3,
     seed: int = 0,
-    where: Mapping[str, Any] | None = None,
+    where: Mapping[str, str] | None = None,
     tolerance: float = TOLERANCE,
 ) -> pd.DataFrame:
     """A row for each that is redone. It ``agrees`` if it is the same run and scores as it did.
@@ -31,8 +31,9 @@ def verify(
     """
     count, tolerance = whole("--rows", count), number("--tolerance", tolerance, 0)
     wanted = pd.Series(True, table.index)
-    for column, value in (where or {}).items():
-        wanted &= table[one_of("A column", column, list(table.columns))] == value
+    for column, text in (where or {}).items():
+        value = typed(text)  # a name may hold a comma, and the tables keep six decimals
+        wanted &= table[column] == (round(value, 6) if isinstance(value, int | float) else text)
     parts = [part for step in steps for part in step.parts or [step]]
     candidates = [part for part in parts if part.rows_in(table[wanted]).any()]
     if not candidates:

@@ -22,6 +22,11 @@ def digest(payload: Any) -> str:
     return hashlib.sha256(json.dumps(payload, sort_keys=True).encode()).hexdigest()[:20]
 
 
+def check_format(what: str, found: int, known: int) -> None:
+    if found > known:
+        raise ValueError(f"{what} has format {found}; upgrade hcbm to open it.")
+
+
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write a file or folder at, then rename it to ``path``."""

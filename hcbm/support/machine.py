@@ -18,7 +18,7 @@ def cores() -> int:
 
 
 def backbone_threads() -> int:
-    """A large network gets every core, unless ``OMP_NUM_THREADS`` gives this process fewer."""
+    """A large network gets every core, unless ``OMP_NUM_THREADS`` says how many."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, int(limit)) if limit.isdecimal() else cores()
 

@@ -27,7 +27,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def threads_for(model: torch.nn.Module) -> AbstractContextManager[None]:
-    """One thread for the small network, and the caller's for a large one."""
+    """One thread for a network trained from scratch, and the caller's for a pretrained one."""
     small = isinstance(getattr(model, "backbone", None), FromScratch)
     return torch_threads(1 if small else torch.get_num_threads())
 

@@ -4,8 +4,7 @@ There is one file for each view of each image, so an interrupted pass resumes, a
 recomputes only the images that are new. The folder can be deleted at any time between runs.
 """
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -48,7 +47,8 @@ def cached_features(
     @torch.no_grad()
     def encode(images: Tensor) -> list[bytes]:
         final, maps = backbone.to(device).eval()(images.to(device))
-        halves = [stage.clamp(-6e4, 6e4).half() for stage in maps]  # 30 times the final features
+        # In half precision, since the stages are far longer than the final features.
+        halves = [stage.clamp(-6e4, 6e4).half() for stage in maps]
         parts = [part.contiguous().view(torch.uint8) for part in (final, *halves)]
         return [row.numpy().tobytes() for row in torch.cat(parts, dim=1).cpu()]
 
@@ -72,7 +72,7 @@ def _fill(
     """Write the files that are missing, and return all by ``row * views + view``."""
     folder = home() / "cache" / f"{kind}-{digest([REVISION, weights, backbone.side])}"
     paths, missing = {}, {}
-    for row, content in zip(rows.tolist(), _digests(split, rows), strict=True):
+    for row, content in zip(rows.tolist(), split.digests(rows), strict=True):
         for view in range(views):
             path = paths[row * views + view] = folder / content[:2] / f"{content}-{view}"
             if not path.is_file() or path.stat().st_size != length:
@@ -88,9 +88,3 @@ def _fill(
                 write_bytes(path, blob)
             bar.update(len(batch))
     return paths
-
-
-def _digests(split: Split, rows: Tensor) -> Sequence[str]:
-    if isinstance(split.pixels, Tensor):
-        return [hashlib.sha256(split.pixels[row].numpy().tobytes()).hexdigest() for row in rows]
-    return [split.pixels.digests[row] for row in rows.tolist()]

@@ -45,3 +45,7 @@ def test_mpo_refuses_numbers_and_mismatched_shapes():
 def test_bayes_ceilings(classes, concepts, signal, ceiling):
     data = hcbm.concept_shapes(classes, concepts, signal, per_class=5)
     assert hcbm.bayes_ceiling(data) == pytest.approx(ceiling, abs=5e-5)
+
+
+def test_the_ceiling_of_one_concept_is_two_classes_worth(shapes):
+    assert hcbm.bayes_ceiling(shapes.with_concepts([0])) == pytest.approx(2 * 0.98 / 10)

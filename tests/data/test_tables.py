@@ -375,3 +375,22 @@ def test_an_image_of_another_split_never_stands_in(table, tmp_path, prefix):
         ValueError, match=r"(?s)row 13, .*1\.png' (is in the test|does not).*_root="
     ):
         load(path)
+
+
+@pytest.mark.parametrize(
+    ("labels", "decimal", "classes"),
+    [
+        (["1", "1,000", "2,000"], ".", ["1", "1000", "2000"]),
+        (["1", "1.000", "2.000"], ",", ["1", "1000", "2000"]),
+        (["1", "1.000", "2.000"], ".", ["1", "2"]),
+    ],
+)
+def test_a_thousand_is_not_the_class_one(table, labels, decimal, classes):
+    assert load(table(label=labels), decimal=decimal).class_names == classes
+
+
+def test_tables_named_trainset_and_testset_are_splits(table, tmp_path):
+    table(file="trainset.csv", split=None)
+    table(rows=4, file="testset.csv", first=N, split=None)
+    data = load(tmp_path)
+    assert (len(data.train) + len(data.val), len(data.test)) == (N, 4)

@@ -143,6 +143,14 @@ def test_a_workbook(read, workbook, tmp_path):
     assert load(path, sheet="cells").fingerprint() == clean
 
 
+@pytest.mark.parametrize("value", [1e-5, 1.234e-5, 2.5e-5, 2e16, 1.234, 1234.567])
+def test_a_workbook_keeps_small_and_large_numbers(read, workbook, tmp_path, value):
+    workbook["Cells"]["E4"] = value
+    workbook.save(tmp_path / "cells.xlsx")
+    widths = load(tmp_path / "cells.xlsx").train.concepts[:, 1]
+    assert widths[0].item() == pytest.approx(value, rel=1e-6, abs=0)
+
+
 def test_a_workbook_that_cannot_be_read(workbook, tmp_path):
     path = tmp_path / "cells.xlsx"
     workbook["Cells"]["E4"] = "=1/2"

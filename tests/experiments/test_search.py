@@ -107,6 +107,11 @@ def test_a_diverged_trial_is_listed_and_never_wins(shapes):
     assert search.best["oracle"].lr == 0.01
 
 
+def test_a_trial_whose_encoder_diverges_is_listed(shapes):
+    search = tune(shapes, Recipe("cbm", regime="sequential", epochs=1), space={"lr": [1e30, 0.01]})
+    assert search.trials.set_index("lr")["status"].to_dict() == {1e30: "diverged", 0.01: "complete"}
+
+
 def test_a_damaged_trial_is_redone(shapes, store):
     expected = tune(shapes, space=GRID, trials=3).trials
     next(store.glob("searches/*/trial-00001.json")).write_text("{")

@@ -7,6 +7,7 @@ import pytest
 import hcbm
 from hcbm.cli import main
 from hcbm.data.export import export
+from hcbm.experiments.measure import data_of
 from hcbm.report import advice, findings
 from hcbm.studies import audit
 
@@ -45,6 +46,14 @@ def test_stored_runs_on_a_numeric_target_are_audited_without_training(tmp_path, 
         assert phrase in page
 
 
+def test_moved_data_is_read_with_its_runs_options(tmp_path):
+    export(hcbm.concept_shapes(concepts=5, per_class=5), tmp_path / "old")
+    data = hcbm.load(tmp_path / "old" / "labels.csv", concepts=["stripes"])
+    run = hcbm.fit(data, hcbm.Recipe("oracle", epochs=1))
+    moved = (tmp_path / "old").rename(tmp_path / "new") / "labels.csv"
+    assert data_of(run, moved).fingerprint() == data.fingerprint()
+
+
 def test_bad_input_gets_one_line(tmp_path, capsys):
     assert main(["audit", "--runs", "key", "--epochs", "3", "--out", str(tmp_path / "a")]) == 1
     assert "hcbm: error: epochs is for training" in capsys.readouterr().err
@@ -61,11 +70,11 @@ def test_data_and_runs_without_concepts_are_refused(shapes, fitted):
 def test_a_diverged_run_is_counted_and_never_advised(shapes, fitted):
     with pytest.warns(RuntimeWarning, match="diverged"):
         runs = [fitted("cbm", epochs=1), fitted("cbm_res", epochs=1, lr=1e6)]
-    with pytest.warns(RuntimeWarning, match="1 runs are oracles"):
+    with pytest.warns(RuntimeWarning, match="oracles or bare encoders: 1"):
         by_seed = audit.name_runs([*runs, fitted("oracle", epochs=1)], shapes)
     table = audit.measure_runs(by_seed, shapes)
     assert advice.choose(table) == ("cbm", "cbm")
-    assert "1 runs diverged" in findings.seeds_note(table)
+    assert "because they diverged: 1" in findings.seeds_note(table)
 
 
 def test_guessing_gives_the_commonest_values(shapes):

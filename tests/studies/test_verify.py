@@ -58,6 +58,14 @@ def test_recording_restores_one_deleted_row(table):
     assert sorted(pd.read_csv(table, dtype=str)["key"]) == sorted(whole["key"])
 
 
+def test_rows_can_be_picked_by_a_value_with_a_comma(shapes, tmp_path, monkeypatch, capsys):
+    step = sweeps.sweep_step(lambda: shapes, [hcbm.Recipe("oracle", epochs=1, lr=0.1)], [5], 0)
+    monkeypatch.setitem(catalogue.SYNTHETIC, "tiny", lambda _: [step.labelled(epsilon=0.031373)])
+    table = catalogue.record("tiny", None, tmp_path)
+    assert verify(table, "--where=recipe=oracle(epochs=1, lr=0.1)", "--where=epsilon=8/255") == 0
+    assert "All 1 agree" in capsys.readouterr().out
+
+
 def test_an_empty_sample_is_no_pass(table, capsys):
     assert verify(table, "--where", "size=7") == 1
     assert "No recorded row has" in capsys.readouterr().err

@@ -5,6 +5,9 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
+from hcbm.data.dataset import Concept
+
+CONCEPT_COUNTS = (5, 9)
 SHAPES = {
     10: ("triangle", "rectangle", "ellipse", "hexagon"),
     15: ("triangle", "rectangle", "hexagon", "ellipse", "wedge"),
@@ -42,6 +45,14 @@ BOTTOM_COLOURS = ((143, 188, 143), (75, 0, 130))
 def shape_pairs(classes: int) -> list[tuple[str, str]]:
     """The two shapes of each class."""
     return list(combinations_with_replacement(SHAPES[classes], 2))
+
+
+def class_names(classes: int) -> list[str]:
+    return ["-".join(pair) for pair in shape_pairs(classes)]
+
+
+def first_concepts(count: int) -> list[Concept]:
+    return [Concept(name) for name in list(LIKELY_IN)[:count]]
 
 
 def concept_rates(classes: int, concepts: int, signal: float) -> Tensor:

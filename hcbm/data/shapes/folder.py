@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from hcbm.data.dataset import SPLITS, Concept, Dataset, Split
+from hcbm.data.dataset import SPLITS, Dataset, Split
 from hcbm.data.images import scan_images
 from hcbm.data.pickles import Record, read_records
 from hcbm.data.shapes import definition
@@ -58,8 +58,8 @@ def read_shapes_folder(path: str | Path) -> Dataset:
         train,
         val,
         test,
-        class_names=["-".join(pair) for pair in pairs],
-        concepts=[Concept(name) for name in list(definition.LIKELY_IN)[:concepts]],
+        class_names=definition.class_names(classes),
+        concepts=definition.first_concepts(concepts),
         train_share=TRAIN_SHARE,
         concept_rates=rates,
         notes=[f"Labels are from {folder / 'tables'}."],

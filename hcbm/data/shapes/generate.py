@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hcbm.data.dataset import SPLITS, Concept, Dataset, Split
+from hcbm.data.dataset import SPLITS, Dataset, Split
 from hcbm.data.shapes import definition
 from hcbm.data.shapes.geometry import place_shapes
 from hcbm.data.shapes.raster import SceneRegions, Scenes, render
@@ -27,7 +27,7 @@ def concept_shapes(
         seed: The same seed gives the same images.
     """
     classes = one_of("classes", classes, definition.SHAPES)
-    concepts = one_of("concepts", concepts, (5, 9))
+    concepts = one_of("concepts", concepts, definition.CONCEPT_COUNTS)
     signal = number("signal", signal, 0.5, 1)
     counts = split_counts(whole("per_class", per_class, low=5))
     seed = whole("seed", seed, low=0)
@@ -47,8 +47,8 @@ def concept_shapes(
         splits["train"],
         splits["val"],
         splits["test"],
-        class_names=["-".join(pair) for pair in definition.shape_pairs(classes)],
-        concepts=[Concept(name) for name in list(definition.LIKELY_IN)[:concepts]],
+        class_names=definition.class_names(classes),
+        concepts=definition.first_concepts(concepts),
         train_share=TRAIN_SHARE,
         concept_rates=rates,
         source={"concept_shapes": [classes, concepts, signal, int(per_class), seed]},

@@ -9,6 +9,7 @@ MISSING = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "unknown", "?", "
 # With the words that Excel writes for TRUE and FALSE in its commonest languages.
 YES = {"yes", "y", "true", "t", "present", "positive", "+", "wahr", "vrai", "verdadero", "ja"}
 NO = {"no", "n", "false", "f", "absent", "negative", "-", "falsch", "faux", "falso", "nein"}
+ANSWERS = YES | NO | {"0", "1"}
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),

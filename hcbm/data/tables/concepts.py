@@ -11,8 +11,18 @@ import torch
 from torch import Tensor
 
 from hcbm.data.dataset import Concept
-from hcbm.data.tables.cells import NO, YES, fold, in_order, present, quoted, spellings, words
-from hcbm.data.tables.files import MAX_CELLS, MAX_CONCEPTS
+from hcbm.data.tables.cells import (
+    ANSWERS,
+    NO,
+    YES,
+    fold,
+    in_order,
+    present,
+    quoted,
+    spellings,
+    words,
+)
+from hcbm.data.tables.files import MAX_CELLS, MAX_CONCEPTS, TARGET_NAMES
 from hcbm.data.tables.options import Options
 from hcbm.data.tables.roles import NUMBERED, Roles, holds_files
 from hcbm.data.tables.table import Table
@@ -124,7 +134,7 @@ def _why_not(table: Table, column: str, missing: Sequence[str] | None, target: s
         return "holds file names"
     if _copies(table, column, target):
         return "repeats the target"
-    yes_or_no = levels <= YES | NO | {"0", "1"}
+    yes_or_no = levels <= ANSWERS
     for reason, names in NOT_CONCEPTS.items():
         # A yes/no column called 'no' or 'has notes' is a concept all the same.
         exempt = yes_or_no and "split" not in reason and not column.startswith("unnamed")
@@ -170,7 +180,7 @@ def _copies(table: Table, column: str, target: str) -> bool:
     if all(cell == label for cell, label in pairs):
         return True
     # Any telling yes/no concept pairs off with two classes, and any measurement with an amount.
-    named_so = {"label", "class", "target", words(target)} & set(words(column).split())
+    named_so = {*TARGET_NAMES, words(target)} & set(words(column).split())
     return bool(named_so) or 2 < len(pairs) <= len(table) / 2
 
 

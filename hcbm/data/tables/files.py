@@ -18,7 +18,7 @@ import charset_normalizer
 import openpyxl
 
 from hcbm.data.images import IMAGE_SUFFIX
-from hcbm.data.tables.cells import clean, fold, number, quoted, words
+from hcbm.data.tables.cells import clean, fold, quoted, words
 from hcbm.data.tables.options import Options
 
 Row = tuple[int, list[str]]  # with its number as an editor shows it
@@ -231,6 +231,7 @@ def _computed_rows(path: Path, values: Any, formulas: Any) -> Iterator[Row]:
 
 def _as_text(value: Any) -> str:
     text = "" if value is None else str(value)
-    if isinstance(value, float) and number(text, ",") is not None:
-        return text + "0"  # 1.234 could pass for a thousand, and 1.2340 cannot
+    if isinstance(value, float):
+        # 1.234 could pass for a thousand, and 1.2340 cannot.
+        return re.sub(r"\.\d{3}(?!\d)", r"\g<0>0", text)
     return text

@@ -8,6 +8,7 @@ from typing import Any, Final
 from hcbm.support.checks import one_of, whole
 
 KINDS: Final = ("binary", "categorical", "ordinal", "continuous")
+LISTS = ("concepts", "ignore", "missing", "classes")  # the options that take several names
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from hcbm.data.images import IMAGE_SUFFIX, refuse
 from hcbm.data.tables.cells import (
-    SPLIT_WORDS,
     all_numbers,
     decimal_marks,
     fold,
@@ -119,7 +118,7 @@ def find_tables(path: Path, notes: list[str]) -> dict[Path, str | None]:
     chosen: dict[Path, str | None] = {}
     for table in here or below:
         named = words(table.stem if here else table.parent.name).split()
-        splits = {SPLIT_WORDS.get(word.rstrip("0123456789")) for word in named} - {None}
+        splits = {split_name(word.rstrip("0123456789")) for word in named} - {None}
         if len(splits) == 1:
             chosen[table] = splits.pop()
     if len(chosen) < 2 or len(set(chosen.values())) < len(chosen):

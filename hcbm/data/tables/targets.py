@@ -1,11 +1,13 @@
 """The target column, as class names or as numbers."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hcbm.data.tables.cells import (
+    ANSWERS,
     MISSING,
-    NO,
     YES,
     all_numbers,
     fold,
@@ -54,6 +56,7 @@ def read_classes(
     table: Table, column: str, options: Options, known: Sequence[str], notes: list[str]
 ) -> tuple[list[str], list[int | None]]:
     """The class names, and each row's class: None if ``classes=`` leaves it out."""
+    table = _plain_thousands(table, column, options, notes)
     cells = table.columns[column]
     asked = options.classes or ()
     meanings = _meanings(table, column, options, notes)
@@ -88,6 +91,17 @@ def read_classes(
     return classes, [numbers.get(names[cell]) for cell in cells]
 
 
+def _plain_thousands(table: Table, column: str, options: Options, notes: list[str]) -> Table:
+    """Where '2,000' is two thousand, write it so, or it would be tidied into '2'."""
+    cells = table.columns[column]
+    doubtful = {cell for cell in set(cells) if re.fullmatch(r"[+-]?\d{1,3}[.,]000", cell)}
+    if not doubtful or not all_numbers(present(cells, options.missing)):
+        return table
+    numbers = table.numbers(column, options.decimal, notes)
+    plain = [f"{numbers[cell]:.0f}" if cell in doubtful else cell for cell in cells]
+    return replace(table, columns={**table.columns, column: plain})
+
+
 def _meanings(table: Table, column: str, options: Options, notes: list[str]) -> dict[str, str]:
     """Each folded cell's number or truth value, if all have one."""
     cells = present(table.columns[column], options.missing)
@@ -97,7 +111,7 @@ def _meanings(table: Table, column: str, options: Options, notes: list[str]) -> 
         return {fold(cell): f"{numbers[cell]:.15g}" for cell in cells if len(cell) <= 15}
     folded = set(map(fold, cells))
     letters = {"f", "n"} <= folded or {"t", "y"} <= folded  # initials, rather than answers
-    if folded <= YES | NO | {"0", "1"} and not letters:
+    if folded <= ANSWERS and not letters:
         return {cell: str(int(cell in YES | {"1"})) for cell in folded}
     return {}
 

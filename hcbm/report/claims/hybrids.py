@@ -163,7 +163,7 @@ def on_concepts() -> Iterator[Claim]:
 
 def _generally_best(statement: str, source: str, table: pd.DataFrame) -> Claim:
     effects = [effect(f"Against {name(rival)}", lead(table, rival), above=0) for rival in RIVALS]
-    return Claim(statement, source, "Their mean lead over all sets and sizes, in points.", effects)
+    return Claim(statement, source, "Their lead in points, averaged over the sweep.", effects)
 
 
 def _rounding_cost(table: pd.DataFrame, column: str, model: object) -> "pd.Series[float]":
