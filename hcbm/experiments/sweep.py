@@ -79,7 +79,7 @@ def sweep(
         sizes: Subset sizes. None or ``"all"`` takes every image, and is ``"all"`` in the table.
         seeds: How many seeds, counting from 0, or a list of them.
         workers: Local processes: by default one a core, or one a GPU. 1 trains in this process,
-            as do brief sweeps and those that run a backbone on every batch.
+            as do brief sweeps and those that run a backbone at every step.
         scheduler: An existing Dask cluster, as an address, a cluster object or a ``Client``.
         device: As for ``fit``.
         lockstep: How many runs of one architecture train together as one batched program: by
