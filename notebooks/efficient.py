@@ -159,8 +159,13 @@ show_table(
     f"{hardest}, at size {FEW}. The change is paired by seed. {findings.seeds_note(ablated)}",
     tables.origin("efficient_ablation", "efficient"),
 )
+say(scarcity.ablation_reading(rows[rows["model"] == "cbm_res"], ablated))
 
 # %% [markdown]
+# Ingredients overlap. The flips include quarter turns, so they and the turned filters cover for
+# each other, and taking away either alone may cost nothing. We have not changed the recipe to suit
+# this table, since that would be choosing on test images.
+#
 # ## On other images
 #
 # A recipe might lean on some quirk of our rasteriser, so we try it on a sample from the authors'
@@ -183,7 +188,7 @@ say(findings.bullets(*(scarcity.against_many(runs, title) for title, runs in oth
 # %% [markdown]
 # ## What to take away
 #
-# - Before you pay for more images or more labels, build in the symmetries that your data has.
+# - Before you pay for more images or more labels, try a network that suits your data better.
 # - Give the baseline every trick that you give the new model, or you will credit the wrong thing.
 # - `hcbm.Recipe.efficient(model)` is this recipe, and `hcbm sweep --efficient` tries it on
 #   [your images](../book/manual/training.md#with-few-images).

@@ -31,12 +31,12 @@ scheduler = None  # the address of a Dask cluster
 # %%
 import hcbm
 from hcbm.data.subsets import draw_subset
-from hcbm.report import findings, plots, recorded
+from hcbm.report import findings, plots, recorded, scarcity
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.report.style import HYBRIDS
 from hcbm.studies import tables
-from hcbm.studies.replication import SEARCH_SIZE
+from hcbm.studies.replication import FEW, SEARCH_SIZE
 from hcbm.studies.sweeps import tuned_rows
 
 by_profile = {"paper": {"tuning": "each"}}
@@ -139,6 +139,23 @@ show_figure(
     full.origin,
 )
 say(findings.bullets(*(findings.tally(full.runs, HYBRIDS, rival) for rival in ("standard", "cbm"))))
+
+# %% [markdown]
+# ## Is the baseline at its best?
+#
+# The search picks the lowest validation loss at one size. That need not give the highest accuracy
+# at another, and a weak baseline would flatter the hybrids. So we also compare the tuned hybrids
+# with the standard model at its defaults. We added this check after seeing the results, so no
+# verdict rests on it.
+
+# %% tags=["remove-input"]
+untuned = tables.recorded("untuned_standard").runs
+show_table(
+    scarcity.baselines_table(full.runs, untuned),
+    f"Size {FEW}. The lead is the three hybrids' mean, paired by seed. "
+    f"{findings.seeds_note(untuned)}",
+    tables.origin("data_efficiency", "untuned_standard"),
+)
 
 # %% [markdown]
 # ## What to take away

@@ -84,7 +84,10 @@ say(f"There are {len(verdicts.effects_of(claims))} effects, and each interval is
 #   attack and the second paper were written with results in hand.
 # - The efficient recipe is ours, and [we tried many](efficient.ipynb) before we settled on it. One
 #   earlier version was also scored on the test sets.
+# - The tuned standard model is not always the strongest one, and
+#   [its defaults can do better](sweep.ipynb#is-the-baseline-at-its-best).
 # - Intervals over seeds cover the subset and the training, but not the luck of the one test set.
+#   With few seeds, one can reach past what is possible, such as a rate below zero.
 # - A verdict is about [our version of the experiment](../book/method.md). On CUB that has 50
 #   classes and other weights, and the second paper's networks are far larger than ours.
 #

@@ -27,13 +27,6 @@ WHOLE_FIELDS = [
 
 def preset(name: str, recipe: Recipe) -> dict[str, list[Any]]:
     """Appendix D of Opsahl and Antun: 48 points a model for ConceptShapes, and 6 for CUB."""
-    if recipe.model == "oracle":
-        raise ValueError("The paper does not tune the oracle. Leave it out, or give it a space.")
-    if recipe.model == "standard" and recipe.schedule == "cosine":
-        raise ValueError(
-            "The paper's grid searches the standard model's lr_decay, which a cosine schedule, as "
-            "in the efficient recipe, ignores. Give a space, such as {'lr': [0.001, 0.003]}."
-        )
     if name == "cub" or (name == "paper" and recipe.backbone is not None):
         shared: dict[str, list[Any]] = {"lr": [0.001, 0.0005, 0.0001]}
         if recipe.model == "standard":
@@ -43,6 +36,16 @@ def preset(name: str, recipe: Recipe) -> dict[str, list[Any]]:
     if recipe.model == "standard":
         return shared | {"lr_decay": [0.1, 0.5, 0.7, 1]}
     return shared | {"concept_weight,concept_decay": [(100, 0.8), (100, 0.9), (5, 1), (10, 1)]}
+
+
+def _check_has_preset(recipe: Recipe) -> None:
+    if recipe.model == "oracle":
+        raise ValueError("The paper does not tune the oracle. Leave it out, or give it a space.")
+    if recipe.model == "standard" and recipe.schedule == "cosine":
+        raise ValueError(
+            "The paper's grid searches the standard model's lr_decay, which a cosine schedule, as "
+            "in the efficient recipe, ignores. Give a space, such as {'lr': [0.001, 0.003]}."
+        )
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Space:
     @classmethod
     def of(cls, space: str | Mapping[str, Any], base: Recipe) -> Self:
         if isinstance(space, str):
+            _check_has_preset(base)
             space = preset(one_of("space", space, PRESETS), base)
         if not isinstance(space, Mapping) or not space:
             raise ValueError(f"space must be a preset or map fields to values, not {space!r}.")

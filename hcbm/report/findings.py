@@ -21,7 +21,7 @@ def plus_minus(interval: Iterable[float], digits: int = 1, scale: float = 100) -
     """A mean with the half-width of its interval."""
     mean, low, high = (scale * value for value in interval)
     half = "" if math.isnan(low) else f" ± {(high - low) / 2:.{digits}f}"
-    return "–" if math.isnan(mean) else f"{mean:.{digits}f}{half}"
+    return "–" if math.isnan(mean) else f"{mean:.{digits}f}{half}".replace("-", "−")
 
 
 def estimate(values: Iterable[float], digits: int = 1, scale: float = 100) -> str:

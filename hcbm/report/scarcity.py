@@ -1,17 +1,31 @@
-"""Sentences and tables about the efficient recipe."""
+"""Sentences and tables about learning from few images."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
+from hcbm.analysis.intervals import t_interval
 from hcbm.report.claims.efficient import best_network
+from hcbm.report.claims.measures import by_seed
 from hcbm.report.findings import comparison, estimate
 from hcbm.report.recorded import by_classes
-from hcbm.report.style import LOOKS, name
+from hcbm.report.style import HYBRIDS, LOOKS, name
 from hcbm.studies.replication import FEW, MANY
 
 TRAININGS = {"paper": "the paper's network", "efficient": "efficient"}
+
+
+def baselines_table(tuned: pd.DataFrame, untuned: pd.DataFrame) -> pd.DataFrame:
+    """On each set, the standard model with and without tuning, and the hybrids' lead over it."""
+    rows = []
+    for title, runs in by_classes(tuned[tuned["size"] == FEW]).items():
+        hybrids = by_seed(runs, scale=1, model=HYBRIDS)
+        for kind, rivals in (("Tuned", runs), ("Defaults", by_classes(untuned)[title])):
+            standard = by_seed(rivals, scale=1, model="standard")
+            rows.append([title, kind, estimate(standard), estimate(hybrids - standard)])
+    columns = ["Set", "Standard model", "Its accuracy (%)", "The hybrids' lead (points)"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def against_best(ours: pd.DataFrame, paper: pd.DataFrame) -> Iterator[str]:
@@ -37,8 +51,18 @@ def ablation_table(whole: pd.DataFrame, ablated: pd.DataFrame) -> pd.DataFrame:
     rows = [["The whole recipe", estimate(full), ""]]
     for change, runs in ablated.groupby("change", sort=False):
         scores = runs.set_index("seed")["accuracy"]
-        rows.append([str(change), estimate(scores), estimate(scores - full).replace("-", "−")])
+        rows.append([str(change), estimate(scores), estimate(scores - full)])
     return pd.DataFrame(rows, columns=["Recipe", "Test accuracy (%)", "Change (points)"])
+
+
+def ablation_reading(whole: pd.DataFrame, ablated: pd.DataFrame) -> str:
+    full = whole.set_index("seed")["accuracy"]
+    clear = [
+        f"*{change}*"
+        for change, runs in ablated.groupby("change", sort=False)
+        if t_interval((runs.set_index("seed")["accuracy"] - full).dropna()).high < 0
+    ]
+    return f"The changes that cost more than seed noise: {'; '.join(clear) or 'none'}."
 
 
 def elsewhere_table(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

@@ -72,4 +72,4 @@ def _number(value: float) -> str:
 
 
 def _marked(verdict: str) -> str:
-    return f"{MARKS[verdict]} {verdict}"
+    return f"{MARKS[verdict]}\N{NO-BREAK SPACE}{verdict}"

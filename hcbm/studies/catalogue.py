@@ -138,6 +138,7 @@ def _attack_cub(data: Dataset, _: Path) -> Steps:
 SYNTHETIC: dict[str, Callable[[Path], Steps]] = {
     "search": replication.search,
     "data_efficiency": replication.data_efficiency,
+    "untuned_standard": replication.untuned_standard,
     "signal": replication.signal,
     "five_concepts": replication.five_concepts,
     "hard_bottleneck": replication.hard_bottleneck,

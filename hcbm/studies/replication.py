@@ -40,6 +40,11 @@ def data_efficiency(folder: Path) -> Iterator[Step]:
         yield shapes_step([*best[classes].values()], size, seed, classes)
 
 
+def untuned_standard(_: Path) -> Iterator[Step]:
+    for seed, classes in product(range(SEEDS), CLASSES):
+        yield shapes_step([Recipe("standard")], FEW, seed, classes)
+
+
 def signal(folder: Path) -> Iterator[Step]:
     recipes = [*winners(folder)[10].values()]
     for seed, strength, size in product(range(FEWER_SEEDS), SIGNALS, ENDS):
