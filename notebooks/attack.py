@@ -93,7 +93,8 @@ show_source(fooled)
 #
 # We train a CBM with a learning rate of 0.005 and dropout of 0.2, and use the authors'
 # $\alpha = 0.0005$ (in pixel values from 0 to 1), $\beta = -0.1$ and $\gamma = 0.1$, or 0.05 with
-# 21 classes. Images that the model already gets wrong are left out.
+# 21 classes. By default $\epsilon = 0.4$, or 102 of a pixel's 255 levels, with at most 800 steps.
+# Images that the model already gets wrong are left out.
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
@@ -175,9 +176,17 @@ source = origin("attack_table", "attack_cub")
 show_table(
     attacks.success_table(full, published),
     f"The paper's Table 1. On ConceptShapes the 95% intervals are over "
-    f"{attacks.model_counts(shapes)}. On CUB they are for {attacks.bird_counts(birds.runs)}, each "
-    f"with one model, of {birds.data['classes']} classes where the paper has 200.",
+    f"{shapes['seed'].nunique()} models a set. On CUB they are for "
+    f"{attacks.bird_counts(birds.runs)}, each with one model, of {birds.data['classes']} classes "
+    "where the paper has 200.",
     source,
+)
+on_birds = birds.runs.query("method == 'masked'").sum(numeric_only=True).astype(int)
+say(
+    f"Of the {on_birds['attacked']} attacks on CUB with Algorithm 1, {on_birds['success']} "
+    f"succeed, and {on_birds['out_of_steps']} use up the paper's 300 steps. Their changes are a "
+    f"small part of one level, and {on_birds['after_rounding']} of the successes survive being "
+    "saved."
 )
 gains = []
 for name, rows in full.groupby("data", sort=False):

@@ -194,7 +194,7 @@ if len(shown) > 1:
 if data.test.regions is None:
     say("The data does not say where its concepts are, so the maps cannot be scored against that.")
 elif len(scores := region_scores({explained: run}, data, 4, 16, attributes)):
-    say(findings.bullets(*maps.reading(scores), *maps.masking_reading(scores)))
+    say(findings.bullets(maps.reading(scores), maps.masking_reading(scores)))
 
 # %% [markdown]
 # ## Can an explanation be faked?

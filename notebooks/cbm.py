@@ -79,8 +79,11 @@ show_source(CBM)
 # $$
 #
 # Nothing is tuned in this chapter. Adam takes batches of 16, and its learning rate starts at 0.001
-# and falls by 30% every five epochs; $w = 10$. A subset of **size** $n$ has $0.6n$ training and
-# $0.4n$ validation images a class. Each seed draws its own subset, which all the models share.
+# and falls by 30% every five epochs; $w = 10$. The oracle alone keeps a steady rate of 0.01.
+#
+# A subset of **size** $n$ has $0.6n$ training and $0.4n$ validation images a class. Each seed draws
+# its own subset, which all the models share. We call a gap *more than seed noise* when its 95%
+# interval over the seeds excludes zero.
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)

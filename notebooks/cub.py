@@ -50,8 +50,8 @@ settings = read_parameters(
 # ## What changes
 #
 # **The concepts belong to the class.** The original labels are noisy, so {cite:t}`koh2020` took a
-# majority vote within each species and kept 112 attributes. Every image of a species has the same
-# concepts, whether or not the wing is in view.
+# majority vote within each species and kept 112 yes-or-no concepts, from 28 attributes such as wing
+# colour. Every image of a species has the same concepts, whether or not the wing is in view.
 #
 # **The trunk is pretrained.** A frozen ResNet-18 {cite:p}`he2016`, $\phi$, replaces the three
 # convolution blocks, and only the layers above it learn:
@@ -111,6 +111,7 @@ show_figure(
 say("With a soft bottleneck: test accuracy in percent, plus or minus half the interval.")
 show_table(findings.accuracy_table(pd.concat([soft, oracle])))
 say(findings.bullets(*(findings.tally(soft, HYBRIDS, rival) for rival in ("standard", "cbm"))))
+say(findings.mean_leads(soft, HYBRIDS, "standard"))
 
 # %% [markdown]
 # ## What does rounding cost?

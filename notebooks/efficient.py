@@ -62,7 +62,7 @@ settings = read_parameters(
 # | Four wider blocks, with layer normalisation | A unit sees most of a shape |
 # | Each filter's mean and maximum, not its whole map | What is learned in one place holds in all |
 # | Each filter used at four quarter turns | What is learned at one turn holds at all four |
-# | Random flips, and shifts of up to 4 pixels | They cover mirror images and small moves |
+# | Random flips, quarter turns and small shifts | Mirror images, and moves of up to 4 pixels |
 # | A learning rate that falls along a cosine | It stays high for longer, and ends at zero |
 #
 # The turned filters are a group convolution {cite:p}`cohen2016`. If $R$ is a quarter turn, turning
@@ -115,6 +115,7 @@ show_figure(
     f"own scale. {findings.seeds_note(pd.concat([ours, paper[paper['size'] > FEW]]))}",
     origin,
 )
+say(f"Paired by seed, over the {ours['seed'].nunique()} seeds that both have:")
 say(findings.bullets(*scarcity.against_best(ours, paper)))
 
 # %% [markdown]
@@ -162,8 +163,8 @@ show_table(
 say(scarcity.ablation_reading(rows[rows["model"] == "cbm_res"], ablated))
 
 # %% [markdown]
-# Ingredients overlap. The flips include quarter turns, so they and the turned filters cover for
-# each other, and taking away either alone may cost nothing. We have not changed the recipe to suit
+# Ingredients overlap. The flips' quarter turns and the turned filters cover for each
+# other, and taking away either alone may cost nothing. We have not changed the recipe to suit
 # this table, since that would be choosing on test images.
 #
 # ## On other images
@@ -193,4 +194,4 @@ say(findings.bullets(*(scarcity.against_many(runs, title) for title, runs in oth
 # - `hcbm.Recipe.efficient(model)` is this recipe, and `hcbm sweep --efficient` tries it on
 #   [your images](../book/manual/training.md#with-few-images).
 #
-# So far every image has been drawn by a program. The [next chapter](cub.ipynb) turns to birds.
+# The [next chapter](cub.ipynb) turns to photographs of birds, and a pretrained network.

@@ -87,9 +87,9 @@ say(findings.bullets(*(findings.comparison(soft, *pair) for pair in pairs)))
 # ## A hard bottleneck
 #
 # A probability says more than yes or no, and a network can hide other facts in the difference
-# between 0.90 and 0.99. A **hard** bottleneck shuts that channel by rounding each $\hat c_j$ to 0
-# or 1. No gradient passes through the rounding, so the class loss no longer shapes the concepts.
-# The CBM has no other path, while a hybrid does.
+# between 0.90 and 0.99. So far the bottleneck has been **soft**, and let that through. A **hard**
+# one rounds each $\hat c_j$ to 0 or 1. No gradient passes through the rounding, so the class loss
+# no longer shapes the concepts. The CBM has no other path, while a hybrid does.
 
 # %%
 recipes = [hcbm.Recipe(m, epochs=settings.epochs, bottleneck="hard") for m in ("cbm", "cbm_res")]

@@ -63,7 +63,9 @@ show_source(true_logits)
 # concepts first, and one fixed order that is chosen greedily on validation images.
 #
 # The models are the [last chapter's](regimes.ipynb) three regimes, the independent one again with a
-# hard bottleneck, and those of the first paper, whose CBM is joint and passes on probabilities.
+# hard bottleneck, and those of Opsahl and Antun. Theirs, labelled *CBM*, is joint too, but passes
+# on probabilities where *Joint* passes logits. Nothing here is tuned, so it is sometimes
+# underfitted.
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
@@ -83,7 +85,8 @@ say(findings.bullets(*control.response(table)))
 # On CUB a correction sets a whole attribute, such as all the wing's colours. Its concepts are fixed
 # by the species, so a model that trusts them should end with no errors. The two heads on logits
 # have a handicap. For a concept that is present in under 5% of the images, even the 95th percentile
-# is that of an image without it, so a correction to *yes* can feed in a *no*.
+# is that of an image without it, so a correction to *yes* can feed in a *no*. Both have that
+# handicap, so it cannot explain a difference between them.
 
 # %% tags=["remove-input"]
 birds = recorded("reliance_cub")
@@ -147,8 +150,9 @@ show_figure(
 say(control.above_ceiling(scarce))
 
 # %% [markdown]
-# Real data has no known ceiling. {cite:t}`parisini2025` ask instead how much more a predicted
-# concept tells than the true one, of the class (**CTL**) and of another concept (**ICL**):
+# On most real data the ceiling is unknown. {cite:t}`parisini2025` ask instead how much more a
+# predicted concept tells than the true one, of the class (**CTL**) and of another concept
+# (**ICL**):
 #
 # $$
 # \mathrm{CTL} = \operatorname*{mean}_j \left[\frac{I(\hat c_j; y) - I(c_j; y)}{H(y)}\right]_+,

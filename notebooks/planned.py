@@ -34,6 +34,7 @@ import hcbm
 from hcbm.attacks.certify import verdict
 from hcbm.experiments.attacks import attack_run
 from hcbm.report import attacks, findings, pictures
+from hcbm.report.claims.attack import UNSEEN
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.studies.exposure import VICTIM, authors_gamma, exposure, with_limit
@@ -61,7 +62,7 @@ settings = read_parameters(
 # [0, \tfrac12] & \text{if not.} \end{cases}
 # $$
 #
-# So the attack has two halves, and the first needs only the tiny head $f$.
+# So the attack has three steps, and the first needs only the tiny head $f$.
 #
 # 1. **Plan.** For each rival class $r$, find a point $v \in B$ near the image's own concepts at
 #    which $f_r(v) > f_y(v)$. Rank these plans by their distance and by the room they leave.
@@ -101,8 +102,9 @@ shapes, birds = recorded("attack_table").runs, recorded("attack_cub").runs
 full = attacks.with_birds(shapes, birds).query("method != 'pgd'")
 show_table(
     attacks.success_table(full),
-    f"The same for the paper's Table 1: every correctly classified test image and "
-    f"{attacks.model_counts(shapes)} at ε = 0.4. On CUB, {attacks.bird_counts(birds)}; there "
+    f"The same for the paper's Table 1. Each ConceptShapes set has {shapes['seed'].nunique()} "
+    "models, attacked on every correctly classified test image at ε = 0.4. "
+    f"On CUB, {attacks.bird_counts(birds)}; there "
     "the planned attack gets 100 steps, and may change a pixel by one level only.",
     origin("attack_table", "attack_cub"),
 )
@@ -124,7 +126,8 @@ show_table(
 # $$
 #
 # That is a mixed-integer linear program, which SciPy solves. An image is **safe** only if the
-# solver rules out every rival. If it runs out of time, the answer is **unknown**.
+# solver rules out every rival, and **attackable** if it finds such a point. If it runs out of time,
+# the answer is **unknown**.
 
 # %% tags=["remove-input"]
 show_source(verdict)
@@ -132,8 +135,9 @@ show_source(verdict)
 # %% [markdown]
 # ## How large must the change be?
 #
-# At ε = 0.4 an attack may change an image a great deal. With `smallest=True` the planned attack
-# goes on after each success, halving its range until it finds the least ε at which it still works.
+# At ε = 0.4, or 102 levels of 255, an attack may change an image a great deal. With `smallest=True`
+# the planned attack goes on after each success, halving its range until it finds the least ε at
+# which it still works.
 
 # %%
 found = {
@@ -148,6 +152,8 @@ show_figure(
     "One model. The limit is the share of the images that are not proved safe.",
     settings.profile,
 )
+
+# %% tags=["remove-input"]
 if (pair := found["planned"].typical(run.model, data.test)) is not None:
     show_figure(
         pictures.attack_example(pair, run.model(pair), data),
@@ -155,12 +161,14 @@ if (pair := found["planned"].typical(run.model, data.test)) is not None:
         "The success with the median change.",
         settings.profile,
     )
+
+# %% tags=["remove-input"]
 sizes = recorded("attack_epsilon")
 show_figure(
     attacks.success_by_epsilon(sizes.runs),
     "Success against ε",
-    f"A separate attack at each ε, on {sizes.runs['attacked'].iloc[0]} images a model. "
-    + findings.seeds_note(sizes.runs),
+    f"{sizes.runs['data'].iloc[0]}. A separate attack at each ε, on "
+    f"{sizes.runs['attacked'].iloc[0]} images a model. {findings.seeds_note(sizes.runs)}",
     sizes.origin,
 )
 won = sizes.runs.pivot_table("after_rounding", ["seed", "epsilon"], "method").dropna()
@@ -168,14 +176,15 @@ lead = won["planned"] - won["masked"]
 say(
     f"Of the {len(lead)} pairs of a model and an ε, the planned attack fools more images than "
     f"Algorithm 1 in {(lead > 0).sum()}, as many in {(lead == 0).sum()}, and fewer in "
-    f"{(lead < 0).sum()}."
+    f"{(lead < 0).sum()}. {attacks.within(sizes.runs, UNSEEN)}"
 )
 
 # %% [markdown]
 # ## Which models are exposed?
 #
-# We attack CBMs from all three [regimes](regimes.ipynb), here all with the first paper's small
-# head on probabilities, and the hybrids.
+# We attack CBMs from all three [regimes](regimes.ipynb), here all with Opsahl and Antun's small
+# head on probabilities, and the hybrids. They have the last chapter's learning rate and dropout,
+# except for *CBM, defaults*.
 #
 # Behind a **hard** bottleneck the box shrinks to a point, so such a CBM is safe by
 # construction. Its gradient is also zero, which would stop these attacks even if it were not safe.
@@ -185,16 +194,17 @@ say(
 models = recorded("attack_models")
 runs = models.runs
 show_figure(
-    attacks.accuracy_against_success(runs),
-    "Accuracy against attack success",
-    f"{runs['data'].iloc[0]}, at size {runs['size'].iloc[0]} and ε = 0.4. Each marker is one "
-    f"trained model, attacked on {runs['attacked'].iloc[0]} images. Upper left is best.",
+    attacks.accuracy_and_success(runs),
+    "Accuracy, and the attacks' success after rounding",
+    f"{runs['data'].iloc[0]}, at size {runs['size'].iloc[0]} and ε = 0.4. A small dot is one "
+    f"trained model, attacked on {runs['attacked'].iloc[0]} images.",
     models.origin,
 )
 show_table(
     attacks.exposure_table(runs),
     f"The same in percent, with 95% intervals over {runs['seed'].nunique()} seeds. A hybrid can "
     "have no proof, since its concepts do not bound its side channel.",
+    models.origin,
 )
 say(attacks.zero_gradients(runs))
 trained = runs[runs["method"] == "planned"]
@@ -211,6 +221,7 @@ say(
 # ## What to take away
 #
 # - An attack's failures measure the attack. Only the upper limit says what is safe.
+# - A success rate means little without its ε. A large budget buys changes that anyone can see.
 # - *Attackable* means that concept values exist which change the class. An image that gives them
 #   may not, so a gap under the limit can belong to either side.
 # - The proof covers only this kind of attack. An image can still fool a hard CBM by changing a

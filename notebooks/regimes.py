@@ -12,6 +12,8 @@
 # A CBM promises that its prediction follows from its concepts. {cite:t}`margeloiu2021` test that
 # promise with a simple trick: give the model just *one* concept. One concept says little about the
 # target, so the model should do badly. If it does well, something else is getting through.
+#
+# In this part of the book, *the paper* is theirs.
 
 # %% tags=["parameters"]
 profile = "quick"  # smoke, quick or paper; a parameter left at None takes the profile's value
@@ -57,9 +59,11 @@ settings = read_parameters(
 #
 # Only the joint encoder ever hears of the target. The other two share one encoder, which is trained
 # and stored once. The **oracle** is now the independent head, given the true concepts at test time.
+# (The sequential *regime* has nothing to do with the SCM.)
 #
-# We follow their set-up. The joint and sequential heads take concept *logits*, and the independent
-# head takes probabilities. Their $\lambda$ weighs a sum over concepts, where the earlier chapters'
+# We follow Koh et al.'s set-up. The joint and sequential heads take concept *logits*, and the
+# independent head takes probabilities. Their $\lambda$ weighs a sum over concepts, where the
+# earlier chapters'
 # $w$ weighs a mean.
 
 # %% tags=["remove-input"]

@@ -121,7 +121,7 @@ table = pd.concat(region_scores(runs, data, settings.images) for runs in by_seed
 shapes, birds = recorded("saliency"), recorded("saliency_cub")
 if len(table):
     say(f"In this build's run, with each concept scored on up to {settings.images} test images:")
-    say(findings.bullets(*maps.reading(table)))
+    say(maps.reading(table))
 show_figure(
     maps.scores(shapes.runs),
     "Saliency against the true regions, on ConceptShapes",
@@ -129,7 +129,7 @@ show_figure(
     f"{shapes.runs['attribute'].nunique()} concepts. {findings.seeds_note(shapes.runs)}",
     shapes.origin,
 )
-say(findings.bullets(*maps.reading(shapes.runs)))
+say(maps.reading(shapes.runs))
 
 # %% [markdown]
 # ## The model, or the map?
@@ -143,7 +143,7 @@ say(findings.bullets(*maps.reading(shapes.runs)))
 note = "Each cell gives the concept's own region, then another's: its share of the image, and the "
 note += "mean change in the concept's probability when it is filled."
 show_table(maps.masking_table(shapes.runs), note, shapes.origin)
-say(findings.bullets(*maps.masking_reading(shapes.runs)))
+say(maps.masking_reading(shapes.runs))
 
 # %% [markdown]
 # Read a row with two things in mind. The regions are not equally large, so a thin outline is set
@@ -165,7 +165,7 @@ show_figure(
     f"{birds.runs['images'].max()} images an attribute. {findings.seeds_note(birds.runs)}",
     birds.origin,
 )
-say(findings.bullets(*maps.reading(birds.runs)))
+say(maps.reading(birds.runs))
 show_table(
     maps.radius_table(birds.runs),
     "The radius is our choice, so here are half and twice that: the percentage of attribution "
@@ -173,7 +173,7 @@ show_table(
     birds.origin,
 )
 show_table(maps.masking_table(birds.runs), "Locality masking, as above.", birds.origin)
-say(findings.bullets(*maps.masking_reading(birds.runs)))
+say(maps.masking_reading(birds.runs))
 
 # %% tags=["remove-input"]
 if settings.cub is None:

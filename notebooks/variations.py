@@ -72,8 +72,8 @@ show_table(
 #
 # ## A weaker signal
 #
-# A class's concepts are present with probability $s$, and the others with $1 - s$. At $s = 1$ they
-# are fixed by the class. At $s = 0.5$ they are coin flips, and only the two shapes tell the class.
+# Recall the signal $s$. At 1 the class fixes the concepts. At 0.5 they are coin flips, and only the
+# two shapes tell the class.
 
 # %% tags=["remove-input"]
 signal = tables.recorded("signal")
@@ -85,6 +85,8 @@ show_figure(
     "paper's Figure A.3.",
     signal.origin,
 )
+
+# %% tags=["remove-input"]
 show_figure(
     plots.advantage_by_size(sizes, HYBRIDS, "standard", by="signal"),
     "The hybrids' advantage against the signal",
@@ -93,13 +95,15 @@ show_figure(
 )
 useless = signal.runs.query("signal == 0.5 and size == size.max()")
 say(
-    f"With useless concepts, at size {useless['size'].iloc[0]}:\n\n"
+    f"With useless concepts, at size {useless['size'].iloc[0]}, the best model scores "
+    f"{useless.groupby('model')['accuracy'].mean().max():.0%}, and guessing scores 10%.\n\n"
     + findings.bullets(*(findings.comparison(useless, model, "standard") for model in HYBRIDS))
 )
 
 # %% [markdown]
-# The signal matters even to the standard model, which never sees a concept label. The concepts are
-# *drawn in the image*, so any network can use them; the labels only say where to look.
+# So these small networks barely learn the shapes, and most of their accuracy at $s = 0.98$ comes
+# from the concepts. That holds even for the standard model, which never sees a concept label. The
+# concepts are *drawn in the image*, so any network can use them; the labels only say where to look.
 #
 # ## Fewer concepts
 #
@@ -118,8 +122,8 @@ show_figure(
 say(findings.bullets(*(findings.tally(five.runs, HYBRIDS, rival) for rival in ("standard", "cbm"))))
 
 # %% [markdown]
-# Where a CBM is above the oracle, it is passing more than its concepts through the bottleneck. A
-# [later chapter](leakage.ipynb) measures that.
+# A CBM that clearly beat the oracle would be passing more than its concepts through the bottleneck.
+# A [later chapter](leakage.ipynb) finds some that do.
 #
 # ## Rounded concepts
 #
@@ -144,8 +148,8 @@ say("At the larger size:\n\n" + findings.bullets(*findings.changes(largest, "sof
 #
 # - A path around the concepts lets a hybrid *represent* whatever the standard model can. It does
 #   not promise that training will find it.
-# - How much concepts help depends on how much they say about the class. The oracle is a cheap way
-#   to find that out for your own data.
+# - The oracle tells you how much your concepts say, and not how much their labels will help. If the
+#   standard model finds them unaided, even perfect ones add nothing.
 #
 # Concept labels are one way to need fewer images. The [next chapter](efficient.ipynb) asks how they
 # compare with a better network.

@@ -18,7 +18,7 @@
 profile = "quick"  # this chapter trains nothing, so every profile gives the same page
 
 # %%
-from hcbm.report import verdicts
+from hcbm.report import answers, verdicts
 from hcbm.report.page import say, show_table
 from hcbm.report.parameters import read_parameters
 
@@ -27,7 +27,14 @@ claims = verdicts.all_claims()
 level = verdicts.common_level(claims)
 
 # %% [markdown]
-# ## At a glance
+# ## In short
+
+# %% tags=["remove-input"]
+say(answers.on_fewer_images())
+say(answers.on_readable_reasons())
+
+# %% [markdown]
+# ## Claim by claim
 #
 # ### Hybrids, ConceptShapes and the attack
 #
@@ -81,7 +88,7 @@ say(f"There are {len(verdicts.effects_of(claims))} effects, and each interval is
 # Some cautions:
 #
 # - The rules for the tuned sweeps on ConceptShapes were fixed before those ran. Those for CUB, the
-#   attack and the second paper were written with results in hand.
+#   attack and Margeloiu et al. were written with results in hand.
 # - The efficient recipe is ours, and [we tried many](efficient.ipynb) before we settled on it. One
 #   earlier version was also scored on the test sets.
 # - The tuned standard model is not always the strongest one, and
@@ -89,7 +96,7 @@ say(f"There are {len(verdicts.effects_of(claims))} effects, and each interval is
 # - Intervals over seeds cover the subset and the training, but not the luck of the one test set.
 #   With few seeds, one can reach past what is possible, such as a rate below zero.
 # - A verdict is about [our version of the experiment](../book/method.md). On CUB that has 50
-#   classes and other weights, and the second paper's networks are far larger than ours.
+#   classes and other weights, and Margeloiu et al.'s networks are far larger than ours.
 #
 # ## Accuracy
 #

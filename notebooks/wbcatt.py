@@ -51,9 +51,9 @@ settings = read_parameters(
 # | --- | --- | --- | --- |
 # | Frozen | $\min_\theta \mathcal L(f_\theta \circ \phi_{\psi_0})$ | ImageNet | cached crops |
 # | Fine-tuned | $\min_{\theta, \psi} \mathcal L(f_\theta \circ \phi_\psi)$ | ImageNet | new crops |
-# | From scratch | the same, with the small network | chance | 64 × 64 pixels |
+# | From scratch | the same, with the small network | random weights | 64 × 64 pixels |
 #
-# They differ only in the recipe. None of these is tuned.
+# Each is one `Recipe`, and none is tuned.
 
 # %% tags=["remove-input"]
 show_source(photographs.wbcatt_design)
@@ -156,7 +156,8 @@ if about["concepts"]:
 #
 # - Look at what the reader understood before you look at any score.
 # - A frozen network is the cheapest start, but its features were learned on other pictures. Try
-#   the alternatives, and choose between them by the `val_accuracy` column of a sweep.
+#   the alternatives, and with few images the [efficient recipe](efficient.ipynb) too. Choose
+#   between them by the `val_accuracy` column of a sweep.
 # - A stored run holds its names and weights, so it can label new images by itself.
 # - `hcbm audit` runs the tests of the [next chapters](regimes.ipynb) on your data, and writes
 #   [one report](../book/manual/audit.md).

@@ -8,6 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hcbm.analysis.intervals import Interval, share_interval, t_interval
+from hcbm.report.findings import span
+from hcbm.report.plots import ACCURACY_LABEL, scores_by_run
 from hcbm.report.style import ACCENT, LOOKS, MUTED, Look, canvas, name, short, with_legend
 
 METHODS = {
@@ -22,7 +24,6 @@ OUTCOMES = {
     "out_of_steps": ("Out of steps", "#D0D0D0"),
 }
 EPSILON_LABEL, LIMIT_LABEL = "ε, the largest change to a pixel (of 255)", "Exact upper limit"
-SUCCESS_LABEL = "Success after rounding (%)"
 
 
 def with_birds(shapes: pd.DataFrame, birds: pd.DataFrame) -> pd.DataFrame:
@@ -60,8 +61,10 @@ def success_table(
         line |= {"Attack": METHODS[key[1]].name, "Success (%)": with_interval(rows)}
         if published is not None:
             line["The paper"] = f"{published.get(key, '–')}"
-        line["After rounding"] = f"{100 * rate(rows, 'after_rounding').mean:.1f}"
-        line["Change"] = "–" if np.isnan(change) else f"{change:.{2 if change < 1 else 0}f}"
+        line["After rounding (%)"] = f"{100 * rate(rows, 'after_rounding').mean:.1f}"
+        line["Change (levels)"] = (
+            "–" if np.isnan(change) else f"{change:.{2 if change < 1 else 0}f}"
+        )
         lines.append(line | {"Passes": f"{rows['passes'].mean():.0f}"})
     return pd.DataFrame(lines)
 
@@ -133,16 +136,21 @@ def upper_limit(rows: pd.DataFrame) -> float:
     return float((1 - rows["safe"] / rows["attacked"]).mean())
 
 
-def accuracy_against_success(table: pd.DataFrame) -> Figure:
-    figure, axes = canvas(7.6, 3.9, 1, table["method"].nunique(), squeeze=False, sharey=True)
-    for ax, (method, rows) in zip(axes[0], table.groupby("method", sort=False), strict=True):
-        for model, runs in rows.groupby("model", sort=False):
-            label, colour, marker = LOOKS[str(model)]
-            success = 100 * runs["after_rounding"] / runs["attacked"]
-            ax.plot(success, 100 * runs["accuracy"], marker, color=colour, alpha=0.8, label=label)
-        ax.set(title=METHODS[str(method)].name, xlabel=SUCCESS_LABEL, xlim=(-4, 104))
-    axes[0, 0].set(ylabel="Test accuracy (%)")
-    return with_legend(figure)
+def within(table: pd.DataFrame, levels: int) -> str:
+    """What the attacks achieve with a small change."""
+    small = table[(255 * table["epsilon"]).round() == levels].groupby("method")
+    shares = {method: f"{rate(rows, 'after_rounding').mean:.0%}" for method, rows in small}
+    return (
+        f"Within {levels} levels, a change that is hard to see, it fools {shares['planned']} of "
+        f"the images, and Algorithm 1 fools {shares['masked']}."
+    )
+
+
+def accuracy_and_success(table: pd.DataFrame) -> Figure:
+    shares = table.assign(share=table["after_rounding"] / table["attacked"])
+    runs = shares.pivot_table("share", ["model", "seed", "accuracy"], "method", sort=False)
+    panels = {method: f"{METHODS[method].name}: success (%)" for method in runs.columns}
+    return scores_by_run(runs.reset_index(), {"accuracy": ACCURACY_LABEL} | panels)
 
 
 def exposure_table(table: pd.DataFrame) -> pd.DataFrame:
@@ -165,25 +173,26 @@ def zero_gradients(table: pd.DataFrame) -> str:
     for method, rows in table.groupby("method", sort=False):
         counts = rows.groupby("model", sort=False)[["zero_gradient", "attacked"]].sum()
         shares = counts["zero_gradient"] / counts["attacked"]
-        if cases := [f"{share:.1%} for {name(str(m))}" for m, share in shares.items() if share]:
-            sentences.append(f"{METHODS[str(method)].name}: {', '.join(cases)}.")
+        cases = []
+        if always := [name(str(model)) for model in shares.index[shares == 1]]:
+            cases.append(f"every image of {' and '.join(always)}")
+        if len(some := shares[shares.between(0, 1, inclusive="neither")]):
+            whose = name(str(some.index[0])) if len(some) == 1 else f"{len(some)} other models"
+            cases.append(f"{span(some, 1)} of the images of {whose}")
+        if cases:
+            attack = "The planned attack" if method == "planned" else METHODS[str(method)].name
+            sentences.append(f"{attack} met a zero gradient on {', and on '.join(cases)}.")
     if not sentences:
         return "No attack met a zero gradient."
-    opening = (
-        "On these shares of the images the gradient was zero, so failure is no sign of safety."
-    )
-    return " ".join([opening, *sentences])
-
-
-def model_counts(table: pd.DataFrame) -> str:
-    counts = table.groupby("data", sort=False)["seed"].nunique()
-    return " and ".join(f"{n} models with {short(str(data))}" for data, n in counts.items())
+    return " ".join([*sentences, "Failure there is no sign of safety."])
 
 
 def _epsilon_axes(table: pd.DataFrame) -> tuple[Figure, Any]:
     figure, ax = canvas(7.6, 3.5)
     ax.axhline(100 * upper_limit(table), color=MUTED, ls=":", lw=2, label=LIMIT_LABEL)
     ax.set_xscale("log", base=2)
+    largest = max(2, round(255 * table["epsilon"].max()))
+    ax.set_xticks([2**n for n in range(8) if 1.3 * 2**n < largest] + [largest])
     ax.xaxis.set_major_formatter("{x:g}")
-    ax.set(xlabel=EPSILON_LABEL, ylabel=SUCCESS_LABEL, ylim=(-3, 103))
+    ax.set(xlim=(0.9, 1.1 * largest), xlabel=EPSILON_LABEL, ylabel="Success (%)", ylim=(-3, 103))
     return figure, ax

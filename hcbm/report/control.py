@@ -140,16 +140,13 @@ def response(table: pd.DataFrame) -> list[str]:
     hybrid, sentences = means.index.isin(HYBRIDS), []
     for kind, rows in (("pure bottlenecks", means[~hybrid]), ("hybrids", means[hybrid])):
         if len(rows):
-            ends = {"lowest": rows["corrected"].min(), "highest": rows["corrected"].max()}
-            parts = [
-                f"{rank}, at {end:.1%}, for "
-                + " and ".join(
-                    f"{name(str(model))} (from {start:.1%})"
-                    for model, start in rows.loc[rows["corrected"] == end, "error"].items()
-                )
-                for rank, end in ends.items()
-            ]
-            sentences.append(f"Among the {kind}, the error ends {parts[0]}; and {parts[1]}.")
+            best, worst = (
+                rows[rows["corrected"] == rows["corrected"].agg(e)] for e in ("min", "max")
+            )
+            sentences.append(
+                f"Of the {kind}, the error ends lowest for {_movement(best)}. "
+                f"It ends highest for {_movement(worst)}."
+            )
     return sentences
 
 
@@ -161,16 +158,21 @@ def above_ceiling(table: pd.DataFrame) -> str:
         for model, runs in completed(table[pure]).groupby("model", sort=False)
     }
     groups = {
-        "Above it, by the whole of their interval": [
-            m for m, i in scores.items() if i.low > ceiling
-        ],
-        "Not clearly above it": [m for m, i in scores.items() if not i.low > ceiling],
+        "Clearly above it": (above := [m for m, i in scores.items() if i.low > ceiling]),
+        "Clearly below it": (below := [m for m, i in scores.items() if i.high < ceiling]),
+        "Within seed noise of it": [m for m in scores if m not in above + below],
     }
     return f"The ceiling is {ceiling:.2%}. " + " ".join(
         f"{title}: {', '.join(f'{m} ({scores[m].mean:.1%})' for m in models)}."
         for title, models in groups.items()
         if models
     )
+
+
+def _movement(tied: pd.DataFrame) -> str:
+    who = " and ".join(name(str(model)) for model in tied.index)
+    start = " and ".join(dict.fromkeys(f"{error:.1%}" for error in tied["error"]))
+    return f"{who}, going from {start} to {tied['corrected'].iloc[0]:.1%}"
 
 
 def _joint_by_weight(ax: Axes, table: pd.DataFrame, column: str, scale: float) -> None:

@@ -51,9 +51,10 @@ def seeds_note(table: pd.DataFrame) -> str:
     return note + (f" Runs left out because they diverged: {lost}." if lost else "")
 
 
-def span(shares: ArrayLike) -> str:
+def span(shares: ArrayLike, digits: int = 0) -> str:
     """The lowest and the highest of some shares, or one if they read the same."""
-    return " to ".join(dict.fromkeys(f"{end(np.asarray(shares)):.0%}" for end in (np.min, np.max)))
+    ends = (f"{end(np.asarray(shares)):.{digits}%}" for end in (np.min, np.max))
+    return " to ".join(dict.fromkeys(ends))
 
 
 def upper_first(sentence: str) -> str:
@@ -89,12 +90,14 @@ def comparison(
         return f"{a} cannot be compared with {b}: a run diverged at every seed."
     sign = 100 if row["mean"] >= 0 else -100
     low, high = sorted((sign * row["low"], sign * row["high"]))
-    gap = f"{a} scores {sign * row['mean']:.1f} points {'above' if sign > 0 else 'below'} {b}"
+    side, other = ("above", "below") if sign > 0 else ("below", "above")
+    gap = f"{a} scores {sign * row['mean']:.1f} points {side} {b}"
     lost = f" Seeds left out because a run diverged: {row['diverged']}." if row["diverged"] else ""
     if math.isnan(low):
         return f"{gap}, but one seed cannot tell that from chance.{lost}"
     verdict = "**more than seed noise**" if low > 0 else "which is within seed noise"
-    interval = f"{low:.1f} to {high:.1f}".replace("-", "−")
+    start = f"{abs(low):.{2 if abs(low) < 0.1 else 1}f}"
+    interval = f"{start} {other} to {high:.1f} {side}" if low < 0 else f"{start} to {high:.1f}"
     return f"{gap} (95% interval {interval}), {verdict}.{lost}"
 
 
@@ -111,6 +114,13 @@ def tally(table: pd.DataFrame, models: Sequence[str], baseline: str) -> str:
         f"puts them ahead in {ahead} and behind in {behind}, and includes zero in "
         f"{len(differences) - ahead - behind}."
     )
+
+
+def mean_leads(table: pd.DataFrame, models: Sequence[str], baseline: str) -> str:
+    """Each model's lead over a baseline, which a tally of them all would hide."""
+    leads = {m: 100 * paired_difference(table, m, baseline)["mean"].mean() for m in models}
+    parts = (f"{lead:.1f}".replace("-", "−") + f" for {name(m)}" for m, lead in leads.items())
+    return f"Over all the sizes, the lead on {name(baseline)} in points is {', '.join(parts)}."
 
 
 def concept_quality(curves: Mapping[str, Sequence[ArrayLike]], all_absent: ArrayLike) -> str:

@@ -10,12 +10,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from hcbm.analysis.saliency import combine
-from hcbm.report.findings import estimate, span, upper_first
+from hcbm.report.findings import estimate, span
 from hcbm.report.pictures import draw
 from hcbm.report.plots import interval_rows
-from hcbm.report.style import LOOKS, MUTED, canvas, name, with_legend
+from hcbm.report.style import LOOKS, MUTED, canvas, with_legend
 from hcbm.studies.examples import Example
 from hcbm.studies.regions import MASKING
+from hcbm.support.text import plain
 
 METHODS = {
     "gradients": "Gradients",
@@ -45,7 +46,7 @@ def by_method(example: Example, model: str) -> Figure:
 
 def choice_note(*examples: Example) -> str:
     if all(example.right for example in examples):
-        return "Shown on training images whose concepts, among these, are predicted rightly."
+        return "Shown on training images where the models get these concepts right."
     return "Not every concept here is in view and predicted rightly: no such image was found."
 
 
@@ -66,21 +67,17 @@ def scores(table: pd.DataFrame) -> Figure:
     return with_legend(figure)
 
 
-def reading(table: pd.DataFrame) -> list[str]:
-    """For each trained model, the range of the methods' shares beside the two baselines."""
+def reading(table: pd.DataFrame) -> str:
+    """The range of the trained models' shares, beside the two baselines."""
     means = _per_seed(table)
     shares = means.groupby(["model", "method"], sort=False)["share"].mean()
-    sentences = []
-    for model in means["model"].unique():
-        if model != "untrained":
-            own, blank = shares[model], shares["untrained"]
-            sentences.append(
-                f"{upper_first(name(model))} puts {span(own)} of its "
-                f"attribution inside the region, depending on the method; a uniform map puts "
-                f"{means['uniform'].mean():.0%}. It is ahead of the untrained network with "
-                f"{(own > blank).sum()} of {len(own)} methods."
-            )
-    return sentences
+    trained = shares.drop("untrained")
+    ahead = trained.sub(shares["untrained"], level="method") > 0
+    return (
+        f"The trained models put {span(trained)} of their attribution inside the region, and a "
+        f"uniform map puts {means['uniform'].mean():.0%}. They are ahead of the untrained network "
+        f"in {ahead.sum()} of {len(ahead)} pairs of a model and a method."
+    )
 
 
 def radius_table(table: pd.DataFrame) -> pd.DataFrame:
@@ -106,16 +103,19 @@ def masking_table(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def masking_reading(table: pd.DataFrame) -> list[str]:
-    masking, sentences = _masking(table), []
-    for model, runs in masking.groupby("model", sort=False):
-        own, other = runs.groupby("attribute")[["own_change", "other_change"]].mean().to_numpy().T
-        sentences.append(
-            f"For {name(str(model))}, hiding a concept's own region moves it by {own.mean():.2f} "
-            f"on average, and hiding another by {other.mean():.2f}. Its own matters more for "
-            f"{(own > other).sum()} of {len(own)} concepts."
-        )
-    return sentences
+def masking_reading(table: pd.DataFrame) -> str:
+    means = _masking(table).groupby("attribute", sort=False)[["own_change", "other_change"]].mean()
+    local = means["own_change"] > means["other_change"]
+    groups = {"Its own matters more for": local, "The other matters as much or more for": ~local}
+    return (
+        f"Over the trained models, hiding a concept's own region moves it by "
+        f"{means['own_change'].mean():.2f}, and hiding another by "
+        f"{means['other_change'].mean():.2f}."
+    ) + "".join(
+        f" {opening} {', '.join(f'*{plain(concept)}*' for concept in means.index[chosen])}."
+        for opening, chosen in groups.items()
+        if chosen.any()
+    )
 
 
 def _masking(table: pd.DataFrame) -> pd.DataFrame:

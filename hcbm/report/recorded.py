@@ -14,7 +14,7 @@ def provenance(results: Results, parameter: str) -> str:
     weights = plain(results.runs["backbone"].dropna().iloc[0])
     facts = (
         f"The data has {about['classes']} classes, with {train:,} training, {val:,} validation "
-        f"and {test:,} test images. The backbone is {weights}."
+        f"and {test:,} test images. The backbone is timm's {weights}."
     )
     if " " not in results.origin:
         return facts

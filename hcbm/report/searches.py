@@ -12,7 +12,7 @@ SETTINGS = {
     "lr": "Learning rate",
     "dropout": "Dropout",
     "lr_decay": "Learning rate's decay",
-    "weighting": "Concept weight × its decay",
+    "weighting": "Concept weight, and its decay",
 }
 
 
@@ -22,7 +22,7 @@ def settings_columns(trials: pd.DataFrame) -> pd.DataFrame:
         columns=trials.columns.union(["lr_decay", "concept_weight", "concept_decay"])
     )
     pairs = zip(table["concept_weight"], table["concept_decay"], strict=True)
-    labels = [None if np.isnan(weight) else f"{weight:g} × {decay:g}" for weight, decay in pairs]
+    labels = [None if np.isnan(weight) else _weighting(weight, decay) for weight, decay in pairs]
     return table.assign(weighting=pd.Series(labels, table.index, dtype=object))
 
 
@@ -63,7 +63,7 @@ def winners(best: Mapping[str, Recipe]) -> pd.DataFrame:
     rows = []
     for model, recipe in best.items():
         r = recipe.resolved()
-        weighting = "–" if model == "standard" else f"{r.concept_weight:g} × {r.concept_decay:g}"
+        weighting = "–" if model == "standard" else _weighting(r.concept_weight, r.concept_decay)
         rows.append(
             [LOOKS[model].name, f"{r.lr:g}", f"{r.dropout:g}", f"{r.lr_decay:g}", weighting]
         )
@@ -76,6 +76,10 @@ def winners_by_classes(best: Mapping[int, Mapping[str, Recipe]]) -> pd.DataFrame
         for classes, recipes in best.items()
     }
     return pd.concat(tables, names=["Classes"]).reset_index("Classes")
+
+
+def _weighting(weight: float, decay: float) -> str:
+    return f"{weight:g}, {'none' if decay == 1 else f'{decay:g}'}"
 
 
 def _explained(values: "pd.Series[float]", levels: "pd.Series[float]") -> float:

@@ -66,7 +66,7 @@ def on_the_attack() -> Iterator[Claim]:
     yield Claim(
         "Attacked images look the same as the originals, on CUB",
         "§3.3, Figure 1",
-        "The same. The interval is all that the attack's steps can reach.",
+        "The same measure. In place of an interval we give all that the attack's steps can reach.",
         [
             Effect(t, _reach(masked), _images(masked), below=UNSEEN)
             for t, (masked, _) in birds.items()

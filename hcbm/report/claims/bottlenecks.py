@@ -65,7 +65,7 @@ def on_the_bottleneck() -> Iterator[Claim]:
     yield Claim(
         "The one-concept findings hold on knee X-rays",
         "Table 1",
-        "OAI needs an application, so a synthetic grade stands in for it above.",
+        "Access to the X-rays needs an application, so a synthetic grade stands in above.",
     )
 
 
