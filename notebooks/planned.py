@@ -149,7 +149,7 @@ found = {
 show_figure(
     attacks.success_by_change({method: a.table for method, a in found.items()}, table),
     "Images fooled by a change of at most ε",
-    "One model. The limit is the share of the images that are not proved safe.",
+    "One model, after rounding. The limit is the share of the images that are not proved safe.",
     settings.profile,
 )
 
@@ -167,7 +167,7 @@ sizes = recorded("attack_epsilon")
 show_figure(
     attacks.success_by_epsilon(sizes.runs),
     "Success against ε",
-    f"{sizes.runs['data'].iloc[0]}. A separate attack at each ε, on "
+    f"{sizes.runs['data'].iloc[0]}. A separate attack at each ε, scored after rounding, on "
     f"{sizes.runs['attacked'].iloc[0]} images a model. {findings.seeds_note(sizes.runs)}",
     sizes.origin,
 )
