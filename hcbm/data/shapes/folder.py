@@ -62,7 +62,7 @@ def read_shapes_folder(path: str | Path) -> Dataset:
         concepts=definition.first_concepts(concepts),
         train_share=TRAIN_SHARE,
         concept_rates=rates,
-        notes=[f"Labels are from {folder / 'tables'}."],
+        notes=[f"Labels are from {folder.name}/tables."],
     )
 
 
