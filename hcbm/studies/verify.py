@@ -11,6 +11,7 @@ import pandas as pd
 
 from hcbm.studies.tables import Step
 from hcbm.support.checks import number, whole
+from hcbm.support.machine import hardware, pick_device
 from hcbm.support.text import typed
 
 TOLERANCE = 0.03
@@ -27,6 +28,7 @@ def verify(
 ) -> pd.DataFrame:
     """A row for each that is redone. It ``agrees`` if it is the same run and scores as it did.
 
+    Another processor may draw a few generated pixels differently, so there the key may differ.
     ``count`` is of runs; in a table of measures, of the smallest groups that can be redone.
     """
     count, tolerance = whole("--rows", count), number("--tolerance", tolerance, 0)
@@ -42,7 +44,8 @@ def verify(
     with _empty_store():
         compared = [_compare(table[step.rows_in(table)], step) for step in sample]
     result = pd.concat(compared, ignore_index=True)
-    return result.assign(agrees=result["same_run"] & (result["gap"] <= tolerance))
+    key_fits = result["same_key"] | ~result["same_hardware"]
+    return result.assign(agrees=key_fits & (result["gap"] <= tolerance))
 
 
 def _compare(before: pd.DataFrame, step: Step) -> pd.DataFrame:
@@ -64,7 +67,10 @@ def _compare(before: pd.DataFrame, step: Step) -> pd.DataFrame:
         for row, score in enumerate(gaps.mask(old.isna() & new.isna(), -1).idxmax(axis=1))
     ]
     pruned = before["key"].isna() | after["key"].isna()  # such a trial has no key
-    return pd.DataFrame(rows).assign(same_run=pruned | (before["key"] == after["key"]))
+    return pd.DataFrame(rows).assign(
+        same_key=pruned | (before["key"] == after["key"]),
+        same_hardware=before["hardware"] == after.get("hardware", hardware(pick_device(None))),
+    )
 
 
 def _scores(rows: pd.DataFrame) -> pd.DataFrame:

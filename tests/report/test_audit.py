@@ -54,6 +54,21 @@ def test_moved_data_is_read_with_its_runs_options(tmp_path):
     assert data_of(run, moved).fingerprint() == data.fingerprint()
 
 
+def test_generated_pixels_may_differ_only_for_a_run_from_other_hardware(monkeypatch):
+    data = hcbm.concept_shapes(concepts=5, per_class=5)
+    data.train.pixels[0, 9, 9, 0] ^= 1  # as another processor might round it
+    run = hcbm.fit(data, hcbm.Recipe("cbm", epochs=1))
+    with pytest.raises(ValueError, match="differ from these"):
+        hcbm.intervene(run, data_of(run))
+
+    monkeypatch.setattr("hcbm.experiments.measure.hardware", lambda _: "Another processor")
+    with pytest.warns(RuntimeWarning, match="other hardware"):
+        curve = hcbm.intervene(run, data_of(run))
+    pd.testing.assert_frame_equal(curve, hcbm.intervene(run, data))
+    with pytest.raises(ValueError, match="differ from these"):
+        hcbm.intervene(run, hcbm.concept_shapes(concepts=5, per_class=5, seed=1))
+
+
 def test_bad_input_gets_one_line(tmp_path, capsys):
     assert main(["audit", "--runs", "key", "--epochs", "3", "--out", str(tmp_path / "a")]) == 1
     assert "hcbm: error: epochs is for training" in capsys.readouterr().err

@@ -45,6 +45,14 @@ def test_an_altered_row_is_caught(table, capsys, column, value):
     assert verify(table, "--where", "size=10") == 0
 
 
+def test_a_row_from_another_processor_is_held_to_its_scores_and_not_its_key(table):
+    alter(table, "hardware", "Another processor")
+    alter(table, "key", "ab")
+    assert verify(table, "--where", "model=cbm", "--where", "size=5") == 0
+    alter(table, "accuracy", "0.9")
+    assert verify(table, "--where", "model=cbm", "--where", "size=5") == 1
+
+
 def test_a_row_of_another_recipe_is_not_passed_over(table, capsys):
     alter(table, "recipe", "cbm(lr=1)")
     assert verify(table) == 1

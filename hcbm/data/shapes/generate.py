@@ -24,7 +24,7 @@ def concept_shapes(
         concepts: 5 (on a black background) or 9.
         signal: The probability s, from 0.5 to 1, that a concept takes its class's usual value.
         per_class: Images a class, split 50/30/20 into training, validation and test images.
-        seed: The same seed gives the same images.
+        seed: On one kind of processor, the same seed gives the same images.
     """
     classes = one_of("classes", classes, definition.SHAPES)
     concepts = one_of("concepts", concepts, definition.CONCEPT_COUNTS)
