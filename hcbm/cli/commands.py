@@ -119,11 +119,15 @@ def verify(args: Namespace) -> None:
     if stale := tables.stale_rows(results, steps, None if data is None else data.fingerprint()):
         raise ValueError(f"{args.table} has {stale} rows from other data or settings.")
     where = _pairs("--where", args.where, results.runs.columns)
-    table = verify(results.runs, steps, args.rows, args.seed, where, **_given(args, "tolerance"))
+    options = _given(args, "tolerance")
+    options["generated"] = catalogue.trains_on_generated_images(args.table)
+    table = verify(results.runs, steps, args.rows, args.seed, where, **options)
     print(table.to_string(index=False))
     if differing := int((~table["agrees"]).sum()):
         raise RuntimeError(f"{differing} of {len(table)} rows differ from those recorded.")
     print(f"All {len(table)} agree.")
+    if rekeyed := int((~table["same_key"]).sum()):
+        print(f"Only scores were compared for {rekeyed}, whose images another processor drew.")
 
 
 def _data(args: Namespace) -> Dataset:

@@ -17,7 +17,7 @@ from hcbm.data.load import load, reopen
 from hcbm.data.subsets import draw_subset
 from hcbm.experiments.run import Run
 from hcbm.models.pretrained import TimmBackbone
-from hcbm.support.machine import full_precision, hardware, pick_device, torch_threads
+from hcbm.support.machine import full_precision, pick_device, torch_threads
 from hcbm.training.assembly import threads_for
 from hcbm.training.problem import Part, Pretrained, prepare
 from hcbm.training.stages import encode_rows
@@ -93,18 +93,25 @@ def check_data(run: Run, data: Dataset) -> None:
         raise TypeError(f"Give a run and its data set, not {run!r:.60} and {data!r:.60}.")
     if data.fingerprint() == run.details["fingerprint"]:
         return
-    generated = data.source is not None and "load" not in data.source
-    elsewhere = run.details["environment"]["hardware"] != hardware(pick_device(None))
-    if not (generated and elsewhere and data.source == run.details.get("source")):
+    if not _redrawn(data, run.details.get("source") or {}):
         raise ValueError(
             f"The run {run.key} was trained on {run.details['data']}, whose images, labels or "
             "splits differ from these."
         )
     message = (
-        f"{data.name} was generated with the run's settings, but is not exactly its data. The run "
-        "is from other hardware, which can draw a few pixels differently."
+        f"{data.name} was generated with the run's settings, but is not exactly its data. That was "
+        "drawn on another processor, which can round a few pixels differently."
     )
     warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _redrawn(data: Dataset, source: dict[str, Any]) -> bool:
+    """Whether ``data`` is just what this processor draws for a call that another one drew."""
+    own = data.source or {}
+    if "processor" not in own or own["processor"] == source.get("processor"):
+        return False
+    same_call = own == source | {"processor": own["processor"]}
+    return same_call and data.fingerprint() == reopen(own).fingerprint()
 
 
 def data_of(run: Run, path: str | Path | None = None, **options: Any) -> Dataset:

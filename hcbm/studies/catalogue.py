@@ -164,3 +164,7 @@ REAL: dict[str, Callable[[Dataset, Path], Steps]] = {
     "saliency_cub": lambda data, _: _by_seed(_saliency, [data], FROZEN, None, 3),
     "attack_cub": _attack_cub,
 }
+
+
+def trains_on_generated_images(name: str) -> bool:
+    return name in SYNTHETIC or name == "efficient_authors"

@@ -15,7 +15,10 @@ from hcbm.support.machine import hardware, pick_device
 from hcbm.support.text import typed
 
 TOLERANCE = 0.03
-SCORES = ("accuracy", "concept_accuracy", "error", "sis", "ctl", "r2", "share", "own_change")
+SCORES = (
+    *("accuracy", "concept_accuracy", "error", "concept_rmse"),
+    *("sis", "ctl", "icl", "r2", "share", "own_change"),
+)
 
 
 def verify(
@@ -25,10 +28,11 @@ def verify(
     seed: int = 0,
     where: Mapping[str, str] | None = None,
     tolerance: float = TOLERANCE,
+    generated: bool = False,
 ) -> pd.DataFrame:
     """A row for each that is redone. It ``agrees`` if it is the same run and scores as it did.
 
-    Another processor may draw a few generated pixels differently, so there the key may differ.
+    Another processor draws a few ``generated`` pixels differently, so there the key may differ.
     ``count`` is of runs; in a table of measures, of the smallest groups that can be redone.
     """
     count, tolerance = whole("--rows", count), number("--tolerance", tolerance, 0)
@@ -44,7 +48,7 @@ def verify(
     with _empty_store():
         compared = [_compare(table[step.rows_in(table)], step) for step in sample]
     result = pd.concat(compared, ignore_index=True)
-    key_fits = result["same_key"] | ~result["same_hardware"]
+    key_fits = result["same_key"] | (generated & ~result["same_hardware"])
     return result.assign(agrees=key_fits & (result["gap"] <= tolerance))
 
 

@@ -54,19 +54,23 @@ def test_moved_data_is_read_with_its_runs_options(tmp_path):
     assert data_of(run, moved).fingerprint() == data.fingerprint()
 
 
-def test_generated_pixels_may_differ_only_for_a_run_from_other_hardware(monkeypatch):
+def test_generated_pixels_may_differ_only_if_another_processor_drew_them(monkeypatch):
     data = hcbm.concept_shapes(concepts=5, per_class=5)
     data.train.pixels[0, 9, 9, 0] ^= 1  # as another processor might round it
     run = hcbm.fit(data, hcbm.Recipe("cbm", epochs=1))
     with pytest.raises(ValueError, match="differ from these"):
         hcbm.intervene(run, data_of(run))
 
-    monkeypatch.setattr("hcbm.experiments.measure.hardware", lambda _: "Another processor")
-    with pytest.warns(RuntimeWarning, match="other hardware"):
+    monkeypatch.setattr("hcbm.data.shapes.generate.hardware", lambda _: "Another processor")
+    with pytest.warns(RuntimeWarning, match="another processor"):
         curve = hcbm.intervene(run, data_of(run))
     pd.testing.assert_frame_equal(curve, hcbm.intervene(run, data))
     with pytest.raises(ValueError, match="differ from these"):
         hcbm.intervene(run, hcbm.concept_shapes(concepts=5, per_class=5, seed=1))
+    edited = data_of(run)
+    edited.test.concepts[0] = 1 - edited.test.concepts[0]
+    with pytest.raises(ValueError, match="differ from these"):
+        hcbm.intervene(run, edited)
 
 
 def test_bad_input_gets_one_line(tmp_path, capsys):

@@ -45,11 +45,20 @@ def test_an_altered_row_is_caught(table, capsys, column, value):
     assert verify(table, "--where", "size=10") == 0
 
 
-def test_a_row_from_another_processor_is_held_to_its_scores_and_not_its_key(table):
+def test_a_row_from_another_processor_is_held_to_its_scores_and_not_its_key(table, capsys):
     alter(table, "hardware", "Another processor")
     alter(table, "key", "ab")
     assert verify(table, "--where", "model=cbm", "--where", "size=5") == 0
+    assert "Only scores were compared for 1," in capsys.readouterr().out
     alter(table, "accuracy", "0.9")
+    assert verify(table, "--where", "model=cbm", "--where", "size=5") == 1
+
+
+def test_a_run_on_real_images_must_have_its_key_on_any_processor(table, monkeypatch):
+    monkeypatch.setattr(catalogue, "trains_on_generated_images", lambda _: False)
+    alter(table, "hardware", "Another processor")
+    assert verify(table, "--where", "model=cbm", "--where", "size=5") == 0
+    alter(table, "key", "ab")
     assert verify(table, "--where", "model=cbm", "--where", "size=5") == 1
 
 

@@ -1,5 +1,7 @@
 """Generate a ConceptShapes data set."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,6 +11,7 @@ from hcbm.data.shapes import definition
 from hcbm.data.shapes.geometry import place_shapes
 from hcbm.data.shapes.raster import SceneRegions, Scenes, render
 from hcbm.support.checks import number, one_of, whole
+from hcbm.support.machine import hardware
 from hcbm.support.seeds import stream
 
 TRAIN_SHARE = 0.6
@@ -51,8 +54,13 @@ def concept_shapes(
         concepts=definition.first_concepts(concepts),
         train_share=TRAIN_SHARE,
         concept_rates=rates,
-        source={"concept_shapes": [classes, concepts, signal, int(per_class), seed]},
+        source=source_of("concept_shapes", classes, concepts, signal, int(per_class), seed),
     )
+
+
+def source_of(generator: str, *arguments: float) -> dict[str, Any]:
+    """The call, and the processor that draws it, since another rounds a few pixels differently."""
+    return {generator: list(arguments), "processor": hardware(torch.device("cpu"))}
 
 
 def split_counts(per_class: int) -> tuple[int, int, int]:

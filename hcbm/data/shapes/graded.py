@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hcbm.data.dataset import SPLITS, Concept, Dataset, Split
 from hcbm.data.shapes import definition
-from hcbm.data.shapes.generate import TRAIN_SHARE, split_counts
+from hcbm.data.shapes.generate import TRAIN_SHARE, source_of, split_counts
 from hcbm.data.shapes.geometry import place_shapes
 from hcbm.data.shapes.raster import SceneRegions, Scenes, render
 from hcbm.support.checks import whole
@@ -50,7 +50,7 @@ def graded_shapes(images: int = 10000, seed: int = 0) -> Dataset:
         for name, count in zip(SPLITS, counts, strict=True)
     )
     concepts = [Concept(name, "ordinal") for name in NOISE]
-    name, source = "Graded ConceptShapes (synthetic)", {"graded_shapes": [int(images), seed]}
+    name, source = "Graded ConceptShapes (synthetic)", source_of("graded_shapes", int(images), seed)
     return Dataset(name, train, val, test, [], concepts, TRAIN_SHARE, source=source)
 
 
