@@ -10,11 +10,6 @@ from hcbm.studies import catalogue, photographs, scarcity, tables
 
 RESULTS = tables.default_folder()
 
-LACKING_SEEDS = {
-    "data_efficiency", "signal", "five_concepts", "hard_bottleneck", "efficient",
-    "efficient_ablation", "attack_table",
-}  # fmt: skip
-
 
 def test_recording_trains_only_the_rows_that_a_table_lacks(shapes, tmp_path, monkeypatch):
     design = [([hcbm.Recipe("cbm", epochs=1)], ["all"])]
@@ -64,9 +59,7 @@ def test_the_sweeps_on_photographs_are_complete(name):
 def test_the_synthetic_tables_hold_their_steps_and_no_others(name):
     runs = tables.recorded(name).runs
     found = [step.rows_in(runs) for step in catalogue.SYNTHETIC[name](RESULTS)]
-    present = [bool(rows.any()) for rows in found]
-    assert present == sorted(present, reverse=True)
-    assert all(present) or name in LACKING_SEEDS
+    assert all(rows.any() for rows in found)
     assert (sum(found) == 1).all()
 
 
