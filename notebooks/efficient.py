@@ -151,7 +151,8 @@ say(
 # ## Which ingredients matter?
 #
 # We take them away from CBM-Res, and tune nothing again. The first three changes go step by step
-# back to the paper's network; each of the others removes one thing from the whole recipe.
+# back to the paper's network, but keep our augmentation and schedule. Each of the others removes
+# one thing from the whole recipe.
 
 # %% tags=["remove-input"]
 ablated = tables.recorded("efficient_ablation").runs
@@ -160,7 +161,13 @@ show_table(
     f"{hardest}, at size {FEW}. The change is paired by seed. {findings.seeds_note(ablated)}",
     tables.origin("efficient_ablation", "efficient"),
 )
-say(scarcity.ablation_reading(rows[rows["model"] == "cbm_res"], ablated))
+as_published = recorded.by_classes(paper)[hardest].query("model == 'cbm_res' and size == @FEW")
+as_published = as_published[as_published["seed"].isin(ablated["seed"])]
+say(
+    f"{scarcity.ablation_reading(rows[rows['model'] == 'cbm_res'], ablated)} With the paper's "
+    f"tuned training as well as its network, CBM-Res scores {as_published['accuracy'].mean():.1%} "
+    "on these seeds."
+)
 
 # %% [markdown]
 # Ingredients overlap. The flips' quarter turns and the turned filters cover for each

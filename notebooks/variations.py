@@ -93,17 +93,24 @@ show_figure(
     "The same runs, paired by seed. Above the line, the hybrid is ahead.",
     signal.origin,
 )
-useless = signal.runs.query("signal == 0.5 and size == size.max()")
+means = signal.runs.pivot_table("accuracy", "signal", "model")
+lead = 100 * (means[list(HYBRIDS)].mean(axis=1) - means["standard"])
 say(
-    f"With useless concepts, at size {useless['size'].iloc[0]}, the best model scores "
-    f"{useless.groupby('model')['accuracy'].mean().max():.0%}, and guessing scores 10%.\n\n"
-    + findings.bullets(*(findings.comparison(useless, model, "standard") for model in HYBRIDS))
+    f"Over both sizes, the hybrids' lead peaks at s = {lead.idxmax():g}, where it is "
+    f"{lead.max():.1f} points. At s = 1 it is {lead[1.0]:.1f}."
 )
+for n, useless in signal.runs.query("signal == 0.5").groupby("size"):
+    say(
+        f"With useless concepts, at size {n}, the best model scores "
+        f"{useless.groupby('model')['accuracy'].mean().max():.0%}, and guessing scores 10%.\n\n"
+        + findings.bullets(*(findings.comparison(useless, model, "standard") for model in HYBRIDS))
+    )
 
 # %% [markdown]
-# So these small networks barely learn the shapes, and most of their accuracy at $s = 0.98$ comes
-# from the concepts. That holds even for the standard model, which never sees a concept label. The
-# concepts are *drawn in the image*, so any network can use them; the labels only say where to look.
+# So on this set the networks barely learn the shapes, and most of their accuracy at $s = 0.98$
+# comes from the concepts. That holds even for the standard model, which never sees a concept label.
+# The concepts are *drawn in the image*, so any network can use them; the labels only say where to
+# look.
 #
 # ## Fewer concepts
 #
@@ -122,8 +129,10 @@ show_figure(
 say(findings.bullets(*(findings.tally(five.runs, HYBRIDS, rival) for rival in ("standard", "cbm"))))
 
 # %% [markdown]
-# A CBM that clearly beat the oracle would be passing more than its concepts through the bottleneck.
-# A [later chapter](leakage.ipynb) finds some that do.
+# Against the plain background the networks do learn the shapes: with 15 and 21 classes, the
+# standard model and the hybrids pass the oracle at size 250. A CBM can do that only by passing more
+# than its concepts through the bottleneck. Ours did at $s = 0.5$, and a
+# [later chapter](leakage.ipynb) finds larger leaks.
 #
 # ## Rounded concepts
 #
@@ -147,7 +156,8 @@ say("At the larger size:\n\n" + findings.bullets(*findings.changes(largest, "sof
 # ## What to take away
 #
 # - A path around the concepts lets a hybrid *represent* whatever the standard model can. It does
-#   not promise that training will find it.
+#   not promise that training will find it: the SCM falls behind in a few of the cases above. (Those
+#   intervals make no allowance for how many there are. The [verdicts](verdicts.ipynb) do.)
 # - The oracle tells you how much your concepts say, and not how much their labels will help. If the
 #   standard model finds them unaided, even perfect ones add nothing.
 #

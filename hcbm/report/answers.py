@@ -30,7 +30,7 @@ def on_readable_reasons() -> str:
     soft, hard = select(attacked, model="cbm"), select(attacked, model=("cbm_hard", "hard"))
     return (
         "**Are the concepts the model's reasons?** Where the concepts alone allow "
-        f"{joint['ceiling'].iloc[0]:.0%}, a joint CBM [scores](leakage.ipynb) "
+        f"{joint['ceiling'].iloc[0]:.0%}, a joint CBM on logits [scores](leakage.ipynb) "
         f"{joint['accuracy'].mean():.0%}, so more than they say gets through. Given room for a "
         "large change, the [planned attack](planned.ipynb) alters a soft CBM's class, and none of "
         f"its concepts, on {rate(soft, 'after_rounding').mean:.0%} of the images. Behind a hard "

@@ -156,14 +156,24 @@ def _tidy(notebook: Any) -> Any:
         "code_prompt_hide": "Hide the parameters and imports",
     }
     del cells[first + 1 : first + 3]
-    for cell in cells:
-        for output in cell.get("outputs", []):
-            if image := output.get("metadata", {}).pop("image/png", None):
-                options = (
-                    {"alt": image["alt"], "width": f"{image['width']}px"} if "alt" in image else {}
-                )
-                cell.metadata["mystnb"] = {"image": options}
+    notebook.cells = [part for cell in cells for part in _one_figure_each(cell)]
     return notebook
+
+
+def _one_figure_each(cell: Any) -> list[Any]:
+    """MyST takes a figure's options from its cell, so each further figure starts a new one."""
+    if not cell.get("outputs"):
+        return [cell]
+    parts, outputs, cell.outputs = [cell], cell.outputs, []
+    for output in outputs:
+        image = output.get("metadata", {}).pop("image/png", {})
+        if "alt" in image:
+            if "image" in parts[-1].metadata.get("mystnb", {}):
+                parts.append(nbformat.v4.new_code_cell(metadata={"tags": ["remove-input"]}))
+            options = {"alt": image["alt"], "width": f"{image['width']}px"}
+            parts[-1].metadata["mystnb"] = {"image": options}
+        parts[-1].outputs.append(output)
+    return parts
 
 
 def _render(staging: Path) -> None:

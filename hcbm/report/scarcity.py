@@ -58,11 +58,11 @@ def ablation_table(whole: pd.DataFrame, ablated: pd.DataFrame) -> pd.DataFrame:
 def ablation_reading(whole: pd.DataFrame, ablated: pd.DataFrame) -> str:
     full = whole.set_index("seed")["accuracy"]
     clear = [
-        f"*{change}*"
+        f"“{change}”"
         for change, runs in ablated.groupby("change", sort=False)
         if t_interval((runs.set_index("seed")["accuracy"] - full).dropna()).high < 0
     ]
-    return f"The changes that cost more than seed noise: {'; '.join(clear) or 'none'}."
+    return f"The rows that lose more than seed noise: {', '.join(clear) or 'none'}."
 
 
 def elsewhere_table(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

@@ -61,6 +61,8 @@ def test_the_wheel_builds_the_smoke_book_in_an_empty_folder(tmp_path):
         figures = page.count('src="../_images/')
         captions = re.findall(r'src="../_images/.*?<p>(.*?)</p>', page, re.DOTALL)
         assert len(captions) == figures
+        alts = re.findall(r'<img alt="([^"]*)" src="../_images/', page)
+        assert len(set(alts)) == figures
         assert all(re.search("Computed by this build|A recorded result", c) for c in captions)
         assert not re.search(r"<(script|link)[^>]*(src|href)=\"(https?:)?//", page)
         assert not re.search(

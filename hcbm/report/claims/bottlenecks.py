@@ -87,12 +87,12 @@ def on_the_use_of_concepts() -> Iterator[Claim]:
     gaps = {}
     for title in agreement:
         middle = r2(title, "oracle", "joint")
-        gaps[f"{title}: first less second"] = r2(title, "oracle", "sequential") - middle
-        gaps[f"{title}: second less third"] = middle - r2(title, "sequential", "joint")
+        gaps[f"{title}: first pair less second"] = r2(title, "oracle", "sequential") - middle
+        gaps[f"{title}: second pair less third"] = middle - r2(title, "sequential", "joint")
     yield Claim(
         "Oracle and sequential agree most, then oracle and joint, then sequential and joint",
         "§3",
-        "Differences in R², in points.",
+        "Differences in R² between the pairs, in that order, in points.",
         [effect(title, gap, above=0) for title, gap in gaps.items()],
     )
     for where, table in (("ConceptShapes", "reliance"), ("CUB", "reliance_cub")):
