@@ -169,7 +169,8 @@ def _one_figure_each(cell: Any) -> list[Any]:
         image = output.get("metadata", {}).pop("image/png", {})
         if "alt" in image:
             if "image" in parts[-1].metadata.get("mystnb", {}):
-                parts.append(nbformat.v4.new_code_cell(metadata={"tags": ["remove-input"]}))
+                # MyST drops a cell that has no source, and its outputs too.
+                parts.append(nbformat.v4.new_code_cell("...", metadata={"tags": ["remove-input"]}))
             options = {"alt": image["alt"], "width": f"{image['width']}px"}
             parts[-1].metadata["mystnb"] = {"image": options}
         parts[-1].outputs.append(output)

@@ -63,6 +63,8 @@ def test_the_wheel_builds_the_smoke_book_in_an_empty_folder(tmp_path):
         assert len(captions) == figures
         alts = re.findall(r'<img alt="([^"]*)" src="../_images/', page)
         assert len(set(alts)) == figures
+        if script.stem == "sweep":  # one of its cells shows two figures
+            assert sum("advantage" in alt for alt in alts) == 2
         assert all(re.search("Computed by this build|A recorded result", c) for c in captions)
         assert not re.search(r"<(script|link)[^>]*(src|href)=\"(https?:)?//", page)
         assert not re.search(
