@@ -72,8 +72,9 @@ def test_the_smallest_change_still_fools_and_is_smaller(fitted, sample):
 
 
 @pytest.mark.parametrize("method", ["planned", "masked"])
-def test_a_categorical_attribute_keeps_its_likeliest_level(fitted, sample, method):
-    model, (images, labels) = copy.deepcopy(fitted("cbm_res").model), sample
+def test_a_categorical_attribute_keeps_its_likeliest_level(fitted, shapes, method):
+    model = copy.deepcopy(fitted("cbm_res").model)
+    images, labels = shapes.train.images(), shapes.train.targets  # many, as "masked" seldom wins
     levels = [Concept(str(i), "categorical", "attribute") for i in range(9)]
     model.schema = replace(model.schema, concepts=levels)
     result = hcbm.attack(model, images, labels, method, alpha=0.003, steps=60)
