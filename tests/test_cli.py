@@ -112,3 +112,10 @@ def test_bad_input_gets_one_line_and_no_training(arguments, message, capsys, sto
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(store.glob("runs/*"))
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert main(["shapes", str(tmp_path / "Zoë"), "--per-class", "5"]) == 0
+    assert rb"Zo\xeb" in terminal.buffer.getvalue()

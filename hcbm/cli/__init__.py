@@ -1,5 +1,6 @@
 """The ``hcbm`` command."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ RESUMABLE = ("book", "sweep", "tune", "attack", "audit", "record")
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit its encoding
     try:
         from hcbm.cli import commands  # after parsing, so that --help does not wait for PyTorch
 
