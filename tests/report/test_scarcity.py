@@ -21,4 +21,4 @@ def test_only_a_clear_loss_counts_as_a_cost():
     changes = {"Loss": [0.7, 0.81, 0.6], "Noise": [0.6, 0.95, 0.6], "Gain": [0.9, 1, 0.8]}
     ablated = pd.concat(runs("cbm_res", scores, change=name) for name, scores in changes.items())
     reading = scarcity.ablation_reading(runs("cbm_res", [0.8, 0.9, 0.7]), ablated)
-    assert reading.endswith(": *Loss*.")
+    assert reading.endswith(": “Loss”.")
