@@ -34,6 +34,7 @@ import pandas as pd
 import hcbm
 from hcbm.models.deep import Block
 from hcbm.report import findings, plots, recorded, scarcity
+from hcbm.report.claims.measures import by_seed
 from hcbm.report.page import say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.studies import tables
@@ -161,12 +162,11 @@ show_table(
     f"{hardest}, at size {FEW}. The change is paired by seed. {findings.seeds_note(ablated)}",
     tables.origin("efficient_ablation", "efficient"),
 )
-as_published = recorded.by_classes(paper)[hardest].query("model == 'cbm_res' and size == @FEW")
-as_published = as_published[as_published["seed"].isin(ablated["seed"])]
+usual = by_seed(recorded.by_classes(paper)[hardest], model="cbm_res", size=FEW)
+as_published = usual.loc[ablated["seed"].unique()].mean()
 say(
     f"{scarcity.ablation_reading(rows[rows['model'] == 'cbm_res'], ablated)} With the paper's "
-    f"tuned training as well as its network, CBM-Res scores {as_published['accuracy'].mean():.1%} "
-    "on these seeds."
+    f"tuned training as well as its network, CBM-Res scores {as_published:.1f}% on these seeds."
 )
 
 # %% [markdown]

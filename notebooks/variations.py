@@ -29,6 +29,7 @@ import pandas as pd
 
 import hcbm
 from hcbm.report import findings, plots, recorded
+from hcbm.report.claims.measures import lead
 from hcbm.report.page import say, show_figure, show_table
 from hcbm.report.parameters import read_parameters
 from hcbm.report.style import HYBRIDS
@@ -93,11 +94,10 @@ show_figure(
     "The same runs, paired by seed. Above the line, the hybrid is ahead.",
     signal.origin,
 )
-means = signal.runs.pivot_table("accuracy", "signal", "model")
-lead = 100 * (means[list(HYBRIDS)].mean(axis=1) - means["standard"])
+leads = pd.Series({s: lead(rows, "standard").mean() for s, rows in signal.runs.groupby("signal")})
 say(
-    f"Over both sizes, the hybrids' lead peaks at s = {lead.idxmax():g}, where it is "
-    f"{lead.max():.1f} points. At s = 1 it is {lead[1.0]:.1f}."
+    f"Over both sizes, the hybrids' lead peaks at s = {leads.idxmax():g}, where it is "
+    f"{leads.max():.1f} points. At s = 1 it is {leads[1.0]:.1f}."
 )
 for n, useless in signal.runs.query("signal == 0.5").groupby("size"):
     say(
