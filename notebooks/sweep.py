@@ -180,33 +180,56 @@ bullets(*(findings.tally(full.rows, HYBRIDS, rival) for rival in ("standard", "c
 # %% [markdown]
 # ## Is the baseline at its best?
 #
-# The search picks the settings with the lowest validation loss at one size. They need not give the
-# highest accuracy at another size, and a weak standard model would exaggerate the hybrids' lead. So
-# we also compare the tuned hybrids with the standard model at its defaults. We added this check
-# after seeing the results, and the [verdicts](verdicts.ipynb) require the hybrids to lead in this
-# comparison too.
+# The paper's rule picks the settings with the lowest validation *loss* at any epoch, and we ran it
+# at one size. But the model that is tested is the last epoch's, and its score is *accuracy*. A weak
+# standard model would exaggerate the hybrids' lead. So we choose again, for every model at every
+# size, by the validation accuracy of the model that is tested:
+#
+# 1. The search's winner meets a **challenger**, the model's default settings, on two seeds. The
+#    standard model's challengers also include its winners on the other two sets.
+# 2. If the best challenger is ahead on those seeds, it is a **finalist**, and trains on all ten.
+# 3. Of the settings with ten seeds, we keep those with the highest mean validation accuracy.
+#
+# We made this rule after seeing the results above, and before running the challengers. The test
+# images play no part in it.
 
 
 # %% tags=["definitions"]
+SHAPES = {"concepts": 9, "signal": 0.98}
+FIRST_SEEDS = [0, 1]
+
+
+def challengers_of(search, p):
+    """By their description, which is how a table names them."""
+    winners = {q: search.winners("standard", classes=q)["standard"] for q in CLASSES}
+    others = [recipe for recipe in winners.values() if recipe != winners[p]]
+    defaults = [hcbm.Recipe(model) for model in MODELS if model != "oracle"]
+    return {str(recipe): recipe for recipe in defaults + others}
+
+
 @hcbm.experiment("untuned_standard")
 def at_its_defaults(plan):
+    """The comparison that matters most has all ten seeds, whatever the first two say."""
     for seed, p in product(SEEDS, CLASSES):
-        plan.sweep(shapes(p), "standard", 50, seed, classes=p, concepts=9, signal=0.98)
+        plan.sweep(shapes(p), "standard", 50, seed, classes=p, **SHAPES)
 
 
-# %% tags=["remove-input"]
-untuned, rows = hcbm.recorded("untuned_standard"), []
-for p, (kind, runs) in product(CLASSES, {"Tuned": full.rows, "Defaults": untuned.rows}.items()):
-    standard = findings.by_seed(runs, scale=1, classes=p, size=50, model="standard")
-    lead = findings.by_seed(full.rows, scale=1, classes=p, size=50, model=HYBRIDS) - standard
-    rows.append([f"{p} classes", kind, findings.estimate(standard), findings.estimate(lead)])
-columns = ["Set", "Standard model", "Its accuracy (%)", "The hybrids' lead (points)"]
-show_table(
-    pd.DataFrame(rows, columns=columns),
-    "Size 50. The lead is the three hybrids' mean, paired by seed. "
-    + findings.seeds_note(untuned.rows),
-    [full, untuned],
-)
+@hcbm.experiment("challengers")
+def first_round(plan):
+    for p in CLASSES:
+        for recipe in challengers_of(plan.recorded("search"), p).values():
+            plan.sweep(shapes(p), recipe, SIZES, FIRST_SEEDS, classes=p, **SHAPES)
+
+
+@hcbm.experiment("finalists")
+def second_round(plan):
+    runs = pd.concat(plan.recorded(name).rows for name in findings.CANDIDATES[:-1])
+    ahead = findings.best_on_validation(findings.select(runs, seed=FIRST_SEEDS))
+    for p, size, name in ahead[["classes", "size", "recipe"]].drop_duplicates().to_numpy():
+        done = findings.select(runs, classes=p, size=size, recipe=name)["seed"]
+        if seeds := sorted({*SEEDS} - {*done}):
+            recipe = challengers_of(plan.recorded("search"), p)[name]
+            plan.sweep(shapes(p), recipe, size, seeds, classes=p, **SHAPES)
 
 # %% [markdown]
 # ## What to take away

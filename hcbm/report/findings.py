@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from hcbm.analysis.intervals import paired_difference, t_interval
-from hcbm.experiments.recorded import Results
+from hcbm.experiments.recorded import Results, recorded
 from hcbm.report.page import bullets, show_table
 from hcbm.report.style import label, name
 from hcbm.support.text import plain
@@ -19,6 +19,7 @@ TUNING_NOTES = {
     "once": "Each model is tuned at one size.",
     "each": "Each model is tuned at each size.",
 }
+CANDIDATES = ["data_efficiency", "untuned_standard", "challengers", "finalists"]
 DOTS = "A small dot is one seed, and the bars are 95% intervals for the mean."
 
 
@@ -58,6 +59,24 @@ def by_seed(
     """Each seed's mean over some rows. A seed that lacks any of them is left out whole."""
     values = select(table, **where).groupby("seed")[column]
     return scale * values.mean()[values.count() == values.count().max()]
+
+
+def best_on_validation(runs: pd.DataFrame) -> pd.DataFrame:
+    """For each set, size and model, the runs of the recipe with the best validation accuracy.
+
+    A recipe with fewer seeds than another is passed over, and a tie goes to the first.
+    """
+    cell = ["classes", "size", "model"]
+    runs = runs.drop_duplicates([*cell, "recipe", "seed"], ignore_index=True)
+    scores = runs.groupby([*cell, "recipe"], sort=False)["val_accuracy"].agg(["count", "mean"])
+    ranked = scores.round(9).sort_values(["count", "mean"], ascending=False).reset_index()
+    return runs.merge(ranked.drop_duplicates(cell)[[*cell, "recipe"]])
+
+
+def retuned_sweep() -> tuple[pd.DataFrame, list[Results]]:
+    """The recorded sweep with every model at its best settings, and the tables it comes from."""
+    tables = [recorded(name) for name in CANDIDATES]
+    return best_on_validation(pd.concat(table.rows for table in tables)), tables
 
 
 def seeds_note(table: pd.DataFrame) -> str:
