@@ -31,7 +31,7 @@ device = None  # cpu or cuda; by default a GPU when there is one
 out = None  # a folder for this chapter's tables and figures
 
 # %%
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import pandas as pd
@@ -104,9 +104,9 @@ show_table(findings.accuracy_table(table))
 # %% [markdown]
 # ## At full scale
 #
-# Here is the paper's Figure 7 in full, with the best settings that [its search](search.ipynb)
-# finds. We ran that search once for each model and data set, at size 100, where the paper runs it
-# at every size.
+# Here is the paper's Figure 7 in full. It is a replication, so the settings are chosen by the
+# paper's own rule, in [its search](search.ipynb). We ran that search once for each model and data
+# set, at size 100, where the paper runs it at every size.
 #
 # These 900 runs take hours, so the build only reads a table of their results. The cell below
 # defines them, and `hcbm record data_efficiency` trains the rows that the table lacks. Every
@@ -132,7 +132,7 @@ full = hcbm.recorded("data_efficiency")
 sets = style.panels(full.rows, "classes", "{} classes")
 show_figure(
     plots.accuracy_by_size(sets),
-    "Test accuracy against subset size, with tuned models",
+    "Test accuracy against subset size, tuned by the paper's rule",
     f"Nine concepts and s = 0.98. {findings.seeds_note(full.rows)} Each panel has its own scale.",
     full,
 )
@@ -172,7 +172,7 @@ if others and rivals:
 show_figure(
     plots.advantage_by_size(sets, HYBRIDS, "standard"),
     "The hybrids' advantage at full scale",
-    "The tuned models, paired by seed, with 95% intervals.",
+    "Tuned by the paper's rule, and paired by seed, with 95% intervals.",
     full,
 )
 bullets(*(findings.tally(full.rows, HYBRIDS, rival) for rival in ("standard", "cbm")))
@@ -230,6 +230,37 @@ def second_round(plan):
         if seeds := sorted({*SEEDS} - {*done}):
             recipe = challengers_of(plan.recorded("search"), p)[name]
             plan.sweep(shapes(p), recipe, size, seeds, classes=p, **SHAPES)
+
+
+# %% tags=["remove-input"]
+best, sources = findings.retuned_sweep()
+changed = best[~best["key"].isin(full.rows["key"])].drop_duplicates(["classes", "size", "model"])
+counts = changed["model"].value_counts()
+say(
+    f"Each model has {len(CLASSES) * len(SIZES)} combinations of a set and a size. A challenger "
+    f"wins in this many: {', '.join(f'{style.name(m)}, {counts.get(m, 0)}' for m in MODELS[:-1])}."
+)
+show_figure(
+    plots.advantage_by_size(style.panels(best, "classes", "{} classes"), HYBRIDS, "standard"),
+    "The hybrids' advantage, with every model at its best",
+    "Settings chosen by validation accuracy. Paired by seed, with 95% intervals.",
+    sources,
+)
+
+# %% tags=["remove-input"]
+rows = []
+for p, (rule, runs) in product(CLASSES, {"The paper's": full.rows, "Ours": best}.items()):
+    row = {"Set": f"{p} classes", "Rule": rule}
+    for size in SIZES:
+        at = partial(findings.by_seed, runs, scale=1, classes=p, size=size)
+        row[f"Size {size}"] = findings.estimate(at(model=HYBRIDS) - at(model="standard"))
+    rows.append(row)
+show_table(
+    pd.DataFrame(rows),
+    "The three hybrids' mean lead over the standard model, in points, under each rule for choosing "
+    f"settings. {findings.seeds_note(best)}",
+    sources,
+)
 
 # %% [markdown]
 # ## What to take away

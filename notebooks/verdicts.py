@@ -32,7 +32,7 @@ from scipy.stats import binomtest
 
 import hcbm
 from hcbm.report import attacks, style
-from hcbm.report.findings import by_seed, select, span, t_interval
+from hcbm.report.findings import CANDIDATES, by_seed, retuned_sweep, select, span, t_interval
 from hcbm.report.page import save_tables, say, show_source
 from hcbm.report.parameters import read_parameters
 
@@ -156,13 +156,14 @@ LATE = "We chose to take this mean after seeing the results."
 FIFTY = "50 of the 200 classes, with other pretrained weights"
 BIRDS = Setting("CUB", STAND_IN, FIFTY)
 SHAPES = Setting("ConceptShapes with nine concepts", OWN, "tuned at one size, not at each")
+RETUNED = Setting(SHAPES.scope, OWN, "searched at one size, then checked against defaults at each")
 FIVE = Setting("ConceptShapes with five concepts", OWN, "two sizes, tuned for nine concepts")
 WEAKENED = Setting(
     "ConceptShapes with 10 classes and five concepts", STAND_IN, "nine concepts, tuned at s = 0.98"
 )
 
 FULL_SWEEP = Place("sweep", "At full scale", ["data_efficiency"])
-BASELINE = Place("sweep", "Is the baseline at its best?", ["untuned_standard"])
+BASELINE = Place("sweep", "Is the baseline at its best?", CANDIDATES[1:])
 BIRD_SWEEP = Place("cub", "Accuracy against the amount of data", ["cub"])
 BIRD_CONCEPTS = Place("cub", "Are the concepts learned?", ["cub"])
 
@@ -185,75 +186,57 @@ def extreme(kind, series):
     return pd.concat(series, axis=1).dropna().agg(kind, axis=1)
 
 
-def stronger_defaults():
-    """Where the standard model's defaults beat its tuned settings on validation images."""
-    tuned = select(rows_of("data_efficiency"), model="standard", size=FEW)
-    plain = rows_of("untuned_standard")
-    scores = [runs.groupby("classes")["val_accuracy"].mean() for runs in (plain, tuned)]
-    return [c for c in CLASSES if scores[0][c] > scores[1][c]]
-
-
-def with_best_baseline():
-    """The smallest size's runs, with those defaults in place of the tuned standard model."""
-    few, sets = select(rows_of("data_efficiency"), size=FEW), stronger_defaults()
-    weaker = select(few, model="standard", classes=sets).index
-    return pd.concat([few.drop(weaker), select(rows_of("untuned_standard"), classes=sets)])
-
-
 def on_accuracy():
     shapes, birds = rows_of("data_efficiency"), select(rows_of("cub"), bottleneck="soft")
-    best = with_best_baseline()
+    best, _ = retuned_sweep()
+    rules = {"": best, ", the paper's rule": shapes}
 
     def by_set(rival):
-        leads = {c: lead(shapes, rival, classes=c, size=FEW) for c in CLASSES}
-        return [effect(f"{c} classes", each, above=0) for c, each in leads.items()]
+        return [
+            effect(f"{c} classes{rule}", lead(runs, rival, classes=c, size=FEW), above=0)
+            for rule, runs in rules.items()
+            for c in CLASSES
+        ]
 
     yield Claim(
         "Hybrids beat the standard model when data is scarce",
         "abstract and §5.1",
-        SHAPES,
-        f"The hybrids' lead in accuracy at size {FEW}, in points. The *best baseline* is the "
-        "standard model, tuned or at its defaults, whichever is better on validation images.",
+        RETUNED,
+        f"The hybrids' lead in accuracy at size {FEW}, in points. Every model's settings are chosen "
+        "by validation accuracy, or where a row says so, by the paper's rule.",
         [
             *by_set("standard"),
-            *(
-                effect(f"{c} classes, best baseline", lead(best, "standard", classes=c), above=0)
-                for c in stronger_defaults()
-            ),
-            effect("the three sets, best baseline", lead(best, "standard"), above=0, kind=POOLED),
+            effect("the three sets", lead(best, "standard", size=FEW), above=0, kind=POOLED),
         ],
         see=[FULL_SWEEP, BASELINE],
-        settle="more seeds, with every model tuned at this size",
+        settle="more seeds",
     )
     yield Claim(
         "Hybrids beat the CBM when data is scarce",
         "abstract and §5.1",
-        SHAPES,
+        RETUNED,
         f"Their lead at size {FEW}, in points.",
         by_set("cbm"),
-        see=[FULL_SWEEP],
+        see=[FULL_SWEEP, BASELINE],
     )
-    later = lead(shapes, "standard", size=MANY)
+    early, late = (partial(lead, rival="standard", size=size) for size in ENDS)
     yield Claim(
         "The hybrids' lead is greatest when data is scarce",
         "abstract",
-        SHAPES,
+        RETUNED,
         f"Their lead over the standard model at size {FEW}, minus that at {MANY}, in points, as a "
         "mean of the three sets.",
-        [
-            effect("Tuned baseline", lead(shapes, "standard", size=FEW) - later, above=0),
-            effect(f"Best baseline at {FEW}", lead(best, "standard") - later, above=0),
-        ],
+        [effect(f"Three sets{r}", early(runs) - late(runs), above=0) for r, runs in rules.items()],
         see=[FULL_SWEEP, BASELINE],
-        settle="more seeds, with every model tuned at both sizes",
+        settle="more seeds",
     )
     yield Claim(
         "Hybrids generally do best on ConceptShapes",
         "§5.1 and Figure 7",
-        SHAPES,
+        RETUNED,
         "Their lead in points, as a mean over the sets and sizes.",
-        against_rivals(shapes),
-        see=[FULL_SWEEP],
+        [each for rule, runs in rules.items() for each in against_rivals(runs, rule)],
+        see=[FULL_SWEEP, BASELINE],
     )
     yield Claim(
         "Hybrids generally do best on CUB",
@@ -421,8 +404,8 @@ def on_concepts():
     )
 
 
-def against_rivals(table):
-    return [effect(f"Against {style.name(r)}", lead(table, r), above=0) for r in RIVALS]
+def against_rivals(table, case=""):
+    return [effect(f"Against {style.name(r)}{case}", lead(table, r), above=0) for r in RIVALS]
 
 
 def rounding_cost(table, column, model):
@@ -740,7 +723,7 @@ def best_network(runs):
 
 
 def on_less_data():
-    ours, paper = rows_of("efficient"), select(rows_of("data_efficiency"), size=MANY)
+    ours, paper = rows_of("efficient"), select(retuned_sweep()[0], size=MANY)
     hybrid = {classes: by_seed(ours, classes=classes, model="cbm_res") for classes in CLASSES}
     effects = []
     for classes in CLASSES:
@@ -922,17 +905,16 @@ save_tables(claims=pd.DataFrame(rows, columns=["claim", "source", "verdict", "sc
 # ## In short
 
 # %% tags=["remove-input"]
-shapes, birds = rows_of("data_efficiency"), select(rows_of("cub"), bottleneck="soft")
+shapes, birds = retuned_sweep()[0], select(rows_of("cub"), bottleneck="soft")
 few = select(shapes, size=FEW)
 efficient = by_seed(rows_of("efficient"), model="standard") - by_seed(few, model="standard")
 say(
     "**Do concepts save images?** Averaged over the sweeps, the hybrids lead the standard "
     f"model by {lead(shapes, 'standard').mean():.1f} points on ConceptShapes, and by "
     f"{lead(birds, 'standard').mean():.1f} on CUB. At size {FEW} on ConceptShapes their lead "
-    f"is {lead(few, 'standard').mean():.1f} points, or "
-    f"{lead(with_best_baseline(), 'standard').mean():.1f} when the standard model may keep its "
-    "default settings. The [efficient recipe](efficient.ipynb), a better network with better "
-    f"training, gains {efficient.mean():.1f} there with no concepts at all."
+    f"is {lead(few, 'standard').mean():.1f} points. The [efficient recipe](efficient.ipynb), a "
+    f"better network with better training, gains {efficient.mean():.1f} there with no concepts at "
+    "all."
 )
 joint = select(style.panels(rows_of("reliance"))["21 classes, 5 concepts"], model="joint")
 attacked = select(rows_of("attack_models"), method="planned")
