@@ -38,7 +38,6 @@ from PIL import Image
 from torch import nn
 
 import hcbm
-from hcbm.analysis.intervals import t_interval
 from hcbm.models.shortlist import ShortList
 from hcbm.report import findings, style
 from hcbm.report.page import PAGE, bullets, save_tables, say, show_figure, show_source, show_table
@@ -244,7 +243,7 @@ outcomes = pd.DataFrame(
 )
 
 # %% tags=["remove-input"]
-save_tables(attacks=outcomes)
+save_tables(attacks=outcomes.assign(row=rows, key=listed.key, free_key=free.key))
 kinds = outcomes.groupby(outcomes.pop("certified").map({True: "One class", False: "Several"}))
 show_table(
     pd.concat([kinds.size().rename("Images"), kinds.sum()], axis=1).reset_index(names="List"),
@@ -444,7 +443,7 @@ show_table(
 bound, verdicts = both[both["model"] == "list 0.01"], []
 for case in PREPARED:
     gains = {
-        column: t_interval(
+        column: findings.t_interval(
             findings.by_seed(bound, column, case=case)
             - findings.by_seed(bound, column, case="As before")
         )
