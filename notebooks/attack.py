@@ -243,8 +243,7 @@ bullets(*winners)
 # %% [markdown]
 # With those winners we attack every correctly classified test image, for several trained models,
 # since the rate varies from one to the next. On CUB we take the paper's best settings, and a sample
-# of the test images. The attack is slow there, so the larger sample is at half the paper's
-# resolution.
+# of the test images, since the attack is slow there. We try the paper's resolution and half of it.
 
 
 # %% tags=["definitions"]
@@ -270,7 +269,7 @@ def on_shapes(plan):
 def on_birds(plan, data):
     papers = {"alpha": 1.7e-5, "beta": -0.1, "gamma": 0.1, "steps": 300}
     methods = {"masked": papers, "pgd": papers, "planned": {"epsilon": 1 / 255, "steps": 100}}
-    for (pixels, count), (method, own) in product([(112, 100), (224, 32)], methods.items()):
+    for (pixels, count), (method, own) in product([(112, 100), (224, 160)], methods.items()):
         recipe = hcbm.Recipe("cbm", backbone="resnet18.a1_in1k", lr=0.001, image_size=pixels)
         labels = {"pixels": pixels, "method": method}
         plan.add(attack_one, data, recipe, None, 0, count, own | {"method": method}, **labels)
@@ -330,7 +329,8 @@ say(attacks.zero_gradients(full))
 #
 # Three models are too few for the set with 10 classes, so we attack 12 fresh ones, on 200 test
 # images each. We also try each $\beta$ again, and keep each image's outcome, so that two values can
-# be compared on the same images. Both sample sizes were fixed before the runs.
+# be compared on the same images. With 21 classes we do that for two models. Each sample size was
+# fixed before its runs.
 
 # %% tags=["definitions"]
 FRESH_SEEDS = range(3, 15)
@@ -356,9 +356,10 @@ def on_fresh_models(plan):
 @hcbm.experiment("attack_betas")
 def each_beta(plan):
     grid = plan.recorded("attack_search").rows.query("stage == 'grid'")
-    for shapes, beta in product([hcbm.concept_shapes(*counts) for counts in SETS], BETAS):
+    ten, many = (hcbm.concept_shapes(*counts) for counts in SETS)
+    for (shapes, seed), beta in product([(ten, 0), (many, 0), (many, 1)], BETAS):
         options = best_settings(grid[grid["data"] == shapes.name]) | {"beta": beta, "steps": 800}
-        plan.add(attack_200, shapes, 0, "train", options, data=shapes.name, beta=beta)
+        plan.add(attack_200, shapes, seed, "train", options, data=shapes.name, seed=seed, beta=beta)
 
 
 # %% tags=["remove-input"]
@@ -375,7 +376,7 @@ sentences = [
     f"{masked['ssim'].max():.2f}."
 ]
 for title, rows in style.panels(betas.rows).items():
-    won = np.array([*rows["won"]], dtype=int)
+    won = np.hstack([[*line["won"]] for _, line in rows.groupby("seed")]).astype(int)
     sentences.append(
         f"With {title}, β decides the outcome for {np.ptp(won, axis=0).sum()} of the "
         f"{won.shape[1]} images."

@@ -290,7 +290,8 @@ def score_on_theirs(theirs, recipe, size, seed):
 def on_authors_images(plan, data):
     tuned = plan.recorded("search").winners(PAIR, classes=10)
     cases = [("efficient", 50), ("paper", 50), ("paper", 250)]
-    for seed, model, (training, size) in product(SEEDS, PAIR, cases):
+    more = product(range(5, 20), ["cbm_res"], cases[::2])  # for the pair that a verdict compares
+    for seed, model, (training, size) in [*product(SEEDS, PAIR, cases), *more]:
         recipe = tuned[model] if training == "paper" else hcbm.Recipe.efficient(model)
         labels = {"training": training, "model": model, "size": size, "seed": seed}
         plan.add(score_on_theirs, data, recipe, size, seed, **labels, recipe=str(recipe))

@@ -25,6 +25,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -144,6 +145,15 @@ def difference(first, second, level):
     (a, a_low, a_high), (b, b_low, b_high) = (success_rate(row, level) for row in (first, second))
     below, above = math.hypot(a - a_low, b_high - b), math.hypot(a_high - a, b - b_low)
     return a - b, a - b - below, a - b + above
+
+
+def widest_gap(won, level):
+    """From attacks x images. Only an image that one attack wins and the other loses can count."""
+    gaps = []
+    for a, b in permutations(won, 2):
+        alone = ({"success": each.sum(), "attacked": len(a)} for each in (a & ~b, b & ~a))
+        gaps.append(difference(*alone, level))
+    return max(gaps, key=lambda interval: interval[2])
 
 
 # %% tags=["definitions", "remove-input"]
@@ -502,15 +512,15 @@ def on_the_attack():
 
     effects = []
     for title, line in style.panels(rows_of("attack_betas")).items():
-        won = np.array([*line["won"]])
-        mixed = {"success": np.ptp(won, axis=0).sum(), "attacked": won.shape[1]}
-        effects.append(Effect(title, partial(success_rate, mixed), basis(mixed), below=5))
+        for seed, rows in line.groupby("seed"):
+            gap = partial(widest_gap, np.array([*rows["won"]], dtype=bool))
+            effects.append(Effect(f"{title}, seed {seed}", gap, basis(rows.iloc[0]), below=5))
     yield Claim(
         "The attack does about as well with any β",
         "appendix C",
         Setting("its search over seven values of β", OWN, "untuned models, ConceptShapes only"),
-        "The percentage of images on which some β succeeds and another fails. No two success rates "
-        "can differ by more than that.",
+        "One β's success rate minus another's on the same images, in points. Of all the pairs, we "
+        "show the one whose interval reaches highest.",
         effects,
         see=[Place("attack", more[0].heading, ["attack_betas"])],
         settle="more images",
