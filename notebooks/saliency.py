@@ -334,6 +334,76 @@ show_table(
 show_table(masking_table(birds.rows), "Locality masking, as above.", birds)
 say(maps.masking_reading(birds.rows))
 
+# %% [markdown]
+# ## The part, or the whole bird?
+#
+# The paper's finding is that a concept looks at the whole bird. Such a map would beat an untrained
+# network too, since every part lies on the bird. So we need a better control. On one bird we draw
+# the maps of all three attributes, and score each map on all three parts. If a concept looks at its
+# own part, the wing pattern's map puts more weight on the wing than the other two maps do.
+#
+# We use the method of the paper's Figure 2, IG from noise. We fixed this test and its sample size
+# after seeing the scores above, and before running it.
+
+
+# %% tags=["definitions"]
+def shares_on_bird(model, data, row, columns):
+    """A row for each concept's map and each part. Nothing if a part is out of view."""
+    image = model.backbone.frame(data.test.images([row]))
+    parts = model.backbone.frame(data.test.masks([row])[:, columns].float())[0] > 0.5
+    if not parts.any(dim=(1, 2)).all():
+        return []
+    found = hcbm.saliency(
+        model, image.clamp(0, 1).expand(len(PARTS), -1, -1, -1), columns, steps=16
+    )
+    return [
+        {"attribute": attribute, "part": part, "share": float(values[mask].sum() / values.sum())}
+        for attribute, values in zip(PARTS, found, strict=True)
+        for part, mask in zip(PARTS, parts, strict=True)
+    ]
+
+
+def shares_by_part(run, data, count=12):
+    """On random test birds, for the value of each attribute that the model rightly finds."""
+    right, birds = (data.test.concepts == 1) & (run.predictions.concepts > 0), []
+    for row in np.random.default_rng(run.seed).permutation(len(right)).tolist():
+        present = [[c for c in run.schema.groups[part] if right[row, c]] for part in PARTS]
+        if len(birds) < count and all(present):
+            shares = shares_on_bird(run.model, data, row, [each[0] for each in present])
+            birds += [pd.DataFrame(shares)] if shares else []
+    means = pd.concat(birds).groupby(["attribute", "part"], sort=False, as_index=False).mean()
+    return means.assign(images=len(birds), key=run.key)
+
+
+@hcbm.experiment("saliency_parts_cub")
+def on_each_part(plan, data):
+    def scores(seed):
+        runs = train(data, None, seed, backbone="resnet18.a1_in1k", lr=0.001)
+        return pd.concat(shares_by_part(run, data).assign(model=name) for name, run in runs.items())
+
+    for seed in range(5):
+        plan.add(scores, seed, data=data.name, seed=seed)
+
+
+# %% tags=["remove-input"]
+crossed = hcbm.recorded("saliency_parts_cub")
+cells = crossed.rows.groupby(["model", "attribute", "part"], sort=False)["share"]
+cells = cells.agg(findings.estimate).unstack(sort=False).reset_index()
+cells["model"] = cells["model"].map(style.label)
+titles = ["Model", "The map of", "On the wing", "On the legs", "On the bill"]
+show_table(
+    cells[["model", "attribute", *PARTS]].set_axis(titles, axis=1),
+    f"The percentage of each map that lies on each part. Compare down a column. Each run scores "
+    f"{crossed.rows['images'].max()} birds. {findings.seeds_note(crossed.rows)}",
+    crossed,
+)
+gains = []
+for model, rows in crossed.rows.groupby("model", sort=False):
+    own = rows["attribute"] == rows["part"]
+    gain = findings.by_seed(rows[own], "share", 1) - findings.by_seed(rows[~own], "share", 1)
+    gains.append(f"{findings.estimate(gain)} points for {style.name(model)}")
+say(f"A part gets more of its own map than of the other two by {', and '.join(gains)}.")
+
 # %% tags=["remove-input"]
 if settings.cub is None:
     say(

@@ -23,7 +23,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from itertools import permutations
 
@@ -667,6 +667,7 @@ def on_saliency():
     maps = select(runs[runs["method"] != "masking"], radius=1)
     uniform = {title: rows["uniform"].mean() for title, rows in style.panels(maps).items()}
     setting = Setting("maps of birds, judged by eye", STAND_IN, f"scores on {FROZEN}")
+    models = "joint", "independent"
     places = [
         Place("saliency", "Birds", ["saliency_cub"]),
         Place("saliency", "Scoring the maps", ["saliency"]),
@@ -678,10 +679,16 @@ def on_saliency():
     def learned(model, rows):
         return inside(model, rows) - inside("untrained", rows)
 
-    def for_both(measure, below):
-        models = "joint", "independent"
+    def own_part(model):
+        rows = select(rows_of("saliency_parts_cub"), model=model)
+        own = rows["attribute"] == rows["part"]
+        return by_seed(rows[own], "share") - by_seed(rows[~own], "share")
+
+    def for_both(measure, case, below):
         return [
-            e for m in models for e in by_data(maps, partial(measure, m), f", {m}", below=below)
+            each
+            for m in models
+            for each in by_data(maps, partial(measure, m), f", {m}{case}", below=below)
         ]
 
     yield Claim(
@@ -689,7 +696,7 @@ def on_saliency():
         "§4 and appendix B",
         setting,
         f"The percentage of a map that is inside, as a mean over concepts and methods. {LATE}",
-        for_both(inside, 50),
+        for_both(inside, "", 50),
         see=places,
         note=f"This is easy to meet: on CUB even a uniform map has {uniform['CUB']:.0%} inside.",
     )
@@ -697,10 +704,14 @@ def on_saliency():
         "Concepts correspond to nothing semantically meaningful in the image",
         "abstract, §4 and §5",
         setting,
-        "That percentage minus an untrained network's, in points.",
-        for_both(learned, NOT_MUCH),
-        see=places,
-        note="The paper allows that the fault may lie with the saliency methods.",
+        "The percentage of a concept's map that lies on its own part, minus the percentage of "
+        "other concepts' maps that lies on that part, in points.",
+        [effect(f"CUB, {m}", own_part(m), below=NOT_MUCH) for m in models]
+        + [replace(e, kind=EXTENSION) for e in for_both(learned, ", against untrained", NOT_MUCH)],
+        see=[Place("saliency", "The part, or the whole bird?", ["saliency_parts_cub"]), *places],
+        note="We first compared with an untrained network. Those rows now decide nothing, because "
+        "a map of the whole bird, which is what the paper reports, also beats that control. The "
+        "paper allows that the fault may lie with the saliency methods.",
         settle="more seeds, and more birds for each attribute",
     )
 
