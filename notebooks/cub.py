@@ -153,6 +153,30 @@ each = (f"{lead:.1f}".replace("-", "−") + f" for {style.name(m)}" for m, lead 
 say(f"Over all the sizes, the lead over the standard model in points is {', '.join(each)}.")
 
 # %% [markdown]
+# ## Is the baseline at its best?
+#
+# As [on the shapes](sweep.ipynb#is-the-baseline-at-its-best), the paper's rule may leave a model
+# with weak settings. So we also train every model at its defaults, with two learning rates: the
+# largest in the paper's grid, and three times that. For each model and size we keep whichever of
+# the three has the highest mean validation accuracy. We fixed this rule before its runs.
+
+
+# %% tags=["definitions"]
+@hcbm.experiment("cub_challengers")
+def at_two_rates(plan, data):
+    for rate in (0.001, 0.003):
+        networks = [r for name, r in recipes("soft", lr=rate).items() if name != "oracle"]
+        plan.sweep(data, networks, SIZES, range(3))
+
+
+# %% tags=["remove-input"]
+best, sources = findings.retuned(findings.CUB_CANDIDATES)
+best = best[best["model"] != "oracle"]
+caption = f"Test accuracy in percent, with every model at its best. {findings.seeds_note(best)}"
+show_table(findings.accuracy_table(best), caption, sources)
+bullets(*(findings.tally(best, HYBRIDS, rival) for rival in ("standard", "cbm")))
+
+# %% [markdown]
 # ## What does rounding cost?
 #
 # At the largest size, with runs paired by seed:

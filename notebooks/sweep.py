@@ -233,7 +233,7 @@ def second_round(plan):
 
 
 # %% tags=["remove-input"]
-best, sources = findings.retuned_sweep()
+best, sources = findings.retuned(findings.CANDIDATES)
 changed = best[~best["key"].isin(full.rows["key"])].drop_duplicates(["classes", "size", "model"])
 counts = changed["model"].value_counts()
 say(

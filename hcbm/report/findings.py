@@ -16,10 +16,11 @@ from hcbm.support.text import plain
 
 TUNING_NOTES = {
     "defaults": "Every model has its default settings.",
-    "once": "Each model is tuned at one size.",
-    "each": "Each model is tuned at each size.",
+    "once": "Each model is tuned at one size, by the paper's rule.",
+    "each": "Each model is tuned at each size, by the paper's rule.",
 }
 CANDIDATES = ["data_efficiency", "untuned_standard", "challengers", "finalists"]
+CUB_CANDIDATES = ["cub", "cub_challengers"]
 DOTS = "A small dot is one seed, and the bars are 95% intervals for the mean."
 
 
@@ -66,17 +67,19 @@ def best_on_validation(runs: pd.DataFrame) -> pd.DataFrame:
 
     A recipe with fewer seeds than another is passed over, and a tie goes to the first.
     """
-    cell = ["classes", "size", "model"]
+    cell = [column for column in ("classes", "size", "model") if column in runs]
     runs = runs.drop_duplicates([*cell, "recipe", "seed"], ignore_index=True)
     scores = runs.groupby([*cell, "recipe"], sort=False)["val_accuracy"].agg(["count", "mean"])
     ranked = scores.round(9).sort_values(["count", "mean"], ascending=False).reset_index()
-    return runs.merge(ranked.drop_duplicates(cell)[[*cell, "recipe"]])
+    best = runs.merge(ranked.drop_duplicates(cell)[[*cell, "recipe"]])
+    return runs[cell].drop_duplicates().merge(best)  # in the order of the first table
 
 
-def retuned_sweep() -> tuple[pd.DataFrame, list[Results]]:
-    """The recorded sweep with every model at its best settings, and the tables it comes from."""
-    tables = [recorded(name) for name in CANDIDATES]
-    return best_on_validation(pd.concat(table.rows for table in tables)), tables
+def retuned(names: Sequence[str]) -> tuple[pd.DataFrame, list[Results]]:
+    """A recorded sweep with every soft model at its best settings, and the tables it comes from."""
+    tables = [recorded(name) for name in names]
+    runs = pd.concat(table.rows for table in tables)
+    return best_on_validation(runs[runs["bottleneck"] != "hard"]), tables
 
 
 def seeds_note(table: pd.DataFrame) -> str:
@@ -125,7 +128,7 @@ def contrast(first: pd.DataFrame, second: pd.DataFrame, a: str, b: str) -> str:
     gaps = (by_seed(first, scale=1) - by_seed(second, scale=1)).dropna()
     if gaps.empty:
         return f"{upper_first(a)} cannot be compared with {b}: no seed has a sound run of both."
-    side, other = ("above", "below") if gaps.mean() >= 0 else ("below", "above")
+    side = "above" if gaps.mean() >= 0 else "below"
     mean, low, high = (100 * end for end in t_interval(gaps if gaps.mean() >= 0 else -gaps))
     gap = f"{upper_first(a)} scores {mean:.1f} points {side} {b}"
     diverged = len({*first["seed"]} & {*second["seed"]}) - len(gaps)
@@ -133,9 +136,8 @@ def contrast(first: pd.DataFrame, second: pd.DataFrame, a: str, b: str) -> str:
     if math.isnan(low):
         return f"{gap}, but one seed cannot tell that from chance.{lost}"
     verdict = "**more than seed noise**" if low > 0 else "which is within seed noise"
-    start = f"{abs(low):.{2 if abs(low) < 0.1 else 1}f}"
-    interval = f"{start} {other} to {high:.1f} {side}" if low < 0 else f"{start} to {high:.1f}"
-    return f"{gap} (95% interval {interval}), {verdict}.{lost}"
+    start = f"{low:.{2 if abs(low) < 0.1 else 1}f}".replace("-", "−")
+    return f"{gap} (95% interval {start} to {high:.1f}), {verdict}.{lost}"
 
 
 def changes(table: pd.DataFrame, column: str, before: str, after: str) -> list[str]:
