@@ -156,15 +156,15 @@ say(f"Over all the sizes, the lead over the standard model in points is {', '.jo
 # ## Is the baseline at its best?
 #
 # As [on the shapes](sweep.ipynb#is-the-baseline-at-its-best), the paper's rule may leave a model
-# with weak settings. So we also train every model at its defaults, with two learning rates: the
-# largest in the paper's grid, and three times that. For each model and size we keep whichever of
-# the three has the highest mean validation accuracy. We fixed this rule before its runs.
+# with weak settings. So we also train every model at its defaults, and with two higher learning
+# rates. For each model and size we keep the settings with the highest mean validation accuracy, of
+# those three and the search's winner. We fixed this rule before its runs.
 
 
 # %% tags=["definitions"]
 @hcbm.experiment("cub_challengers")
-def at_two_rates(plan, data):
-    for rate in (0.001, 0.003):
+def at_three_rates(plan, data):
+    for rate in (0.0005, 0.001, 0.003):
         networks = [r for name, r in recipes("soft", lr=rate).items() if name != "oracle"]
         plan.sweep(data, networks, SIZES, range(3))
 
