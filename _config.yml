@@ -29,6 +29,7 @@ sphinx:
       home_page_in_toc: true
     html_static_path: [book/static]
     html_css_files: [book.css]
+    html_js_files: [search.js]
     myst_heading_anchors: 3
     napoleon_use_ivar: true
     nb_output_stderr: remove

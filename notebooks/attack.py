@@ -95,10 +95,11 @@ show_source(fooled)
 # %% [markdown]
 # ## The experiment
 #
-# We train a CBM with a learning rate of 0.005 and dropout of 0.2, and use the authors'
-# $\alpha = 0.0005$ (in pixel values from 0 to 1), $\beta = -0.1$ and $\gamma = 0.1$, or 0.05 with
-# 21 classes. By default $\epsilon = 0.4$, or 102 of a pixel's 255 levels, with at most 800 steps.
-# Images that the model already gets wrong are left out.
+# We train a CBM with a learning rate of 0.005 and dropout of 0.2, and use the authors' settings:
+# $\alpha = 0.0005$, $\beta = -0.1$ and $\gamma = 0.1$, or 0.05 with 21 classes. (They print
+# $\alpha = 0.001$, on a pixel scale that is [twice ours](../book/method.md).) By default
+# $\epsilon = 0.4$, or 102 of a pixel's 255 levels, with at most 800 steps. Images that the model
+# already gets wrong are left out.
 
 # %% tags=["definitions"]
 VICTIM = hcbm.Recipe("cbm", lr=0.005, dropout=0.2)

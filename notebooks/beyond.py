@@ -9,9 +9,9 @@
 # %% [markdown]
 # # Beyond the two papers
 #
-# Since the two papers' models were designed, the field has built others that promise accuracy and
-# useful corrections together. Here we compare them with each other and with the
-# [short list](binds.ipynb), using the same data, training loop and tests. You can add your own.
+# Other models also promise accuracy and useful corrections together. Here we compare six of them
+# with the two papers' models and with the [short list](binds.ipynb), using the same data, training
+# loop and tests. You can add your own.
 
 # %% tags=["parameters"]
 profile = "quick"  # smoke, quick or paper; a parameter left at None takes the profile's value
@@ -96,7 +96,7 @@ MODELS = {
 # - **Concepts:** the share of the concepts that are right.
 # - **Corrected:** the accuracy once every concept is corrected.
 # - **Leakage:** how much more a predicted concept says about the class than the true one does
-#   ([CTL](leakage.ipynb)). Lower is better.
+#   ([CTL](leakage.ipynb), here in percent). Lower is better.
 # - **Faked:** the share of correctly classified images that the [planned attack](planned.ipynb)
 #   fools, with no pixel moved by more than 16 levels of 255. Lower is better.
 # - **Certified:** the share of correctly classified images that are proved safe from any such
@@ -236,26 +236,27 @@ for name, runs in bench.groupby("data", sort=False):
     sentences.append(f"**{name}**" + "".join(f"\n  - {part}" for part in parts))
 bullets(*sentences if OURS in names else [])
 
-newer = findings.select(bench, model=["cem", "intcem", "mixcem", "pcbm", "pcbm_h", "scbm"])
-faked = newer.groupby(["data", "model"], sort=False)["faked"].mean().groupby("data", sort=False)
+six = findings.select(bench, model=["cem", "intcem", "mixcem", "pcbm", "pcbm_h", "scbm"])
+faked = six.groupby(["data", "model"], sort=False)["faked"].mean().groupby("data", sort=False)
 spans = [f"{findings.span(shares)} on {name}" for name, shares in faked]
-say(f"The attack fools the six newer models on these shares of the images: {'; '.join(spans)}.")
+say(f"The attack fools the six other models on these shares of the images: {'; '.join(spans)}.")
 
 # %% tags=["remove-input"]
-lines = []
-for (name, model), runs in bench.groupby(["data", "model"], sort=False):
-    cells = {title: findings.estimate(runs[measure]) for measure, title in MEASURES.items()}
-    if runs["faked"].notna().any():
-        cells["Faked"] = attacks.with_interval(runs.dropna(subset="faked"))
-    lines.append({"Data": name, "Model": style.label(model)} | cells | {"Rate": runs["lr"].iloc[0]})
 save_tables(runs=bench)
-attacked = bench.groupby("data", sort=False)["attacked"].max()
-show_table(
-    pd.DataFrame(lines),
-    "The figure's numbers, in percent, and the learning rate that the search chose. Each run was "
-    f"attacked on {', '.join(f'{count:g} images of {name}' for name, count in attacked.items())}.",
-    origins,
+say(
+    "Here are the figure's numbers in percent, and the learning rate that the search chose. "
+    "*Faked* is measured on a few images and a list's *Certified* on all, so the two can add up to "
+    "over 100."
 )
+for (name, table), origin in zip(bench.groupby("data", sort=False), origins, strict=True):
+    lines = []
+    for model, runs in table.groupby("model", sort=False):
+        cells = {title: findings.estimate(runs[measure]) for measure, title in MEASURES.items()}
+        if runs["faked"].notna().any():
+            cells["Faked"] = attacks.with_interval(runs.dropna(subset="faked"))
+        lines.append({"Model": style.label(model)} | cells | {"Rate": runs["lr"].iloc[0]})
+    caption = f"**{name}.** Each run was attacked on {table['attacked'].max():g} images."
+    show_table(pd.DataFrame(lines), caption, origin)
 
 # %% [markdown]
 # ## What to take away

@@ -454,7 +454,8 @@ for case in PREPARED:
         for what, gain in zip(("accuracy", "certified share"), gains.values(), strict=True)
         if gain.low > 0 or gain.high < 0
     ]
-    verdicts.append(f"**{case}** {' and '.join(words) or 'changes neither beyond seed noise'}.")
+    nothing = "changes neither the accuracy nor the certified share by more than seed noise"
+    verdicts.append(f"**{case}** {' and '.join(words) or nothing}.")
 say("Against the usual training, with a list on both:")
 bullets(*verdicts)
 

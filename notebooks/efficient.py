@@ -14,8 +14,8 @@
 # recipe do with 50 images a class what the paper's best network does with 250? And if so, do the
 # concepts still help?
 #
-# We allow only the training images and their labels: no pretrained weights, no masks, and nothing
-# more from the generator.
+# A model may train only on its subset's images and labels: no pretrained weights, no masks, and
+# nothing more from the generator.
 
 # %% tags=["parameters"]
 profile = "quick"  # smoke, quick or paper; a parameter left at None takes the profile's value
@@ -122,9 +122,10 @@ def on_three_sets(plan):
 
 
 # %% tags=["remove-input"]
-ours, paper = hcbm.recorded("efficient"), hcbm.recorded("data_efficiency")
+ours = hcbm.recorded("efficient")
 sets = style.panels(ours.rows, "classes", "{} classes")
-networks = paper.rows.query("model != 'oracle'")
+networks, sources = findings.retuned(findings.CANDIDATES)
+networks = networks.query("model != 'oracle'")
 figure = plots.accuracy_by_size(
     style.panels(networks.query("model != 'cbm'"), "classes", "{} classes")
 )
@@ -139,9 +140,10 @@ for ax, runs in zip(figure.axes, sets.values(), strict=True):
 show_figure(
     style.with_legend(figure),
     "The efficient recipe against the paper's tuned networks",
-    "The stars are at size 50, and a dotted line carries each across. Each panel has its own "
-    f"scale. {findings.seeds_note(pd.concat([ours.rows, networks.query('size > 50')]))}",
-    [ours, paper],
+    "The paper's networks have [their best settings](sweep.ipynb#is-the-baseline-at-its-best). The "
+    "stars are at size 50, and a dotted line carries each across. Each panel has its own scale. "
+    + findings.seeds_note(pd.concat([ours.rows, networks.query("size > 50")])),
+    [ours, *sources],
 )
 say("Paired by seed, over the seeds that both have:")
 sentences = []
@@ -156,9 +158,11 @@ bullets(*sentences)
 # %% [markdown]
 # ## The training, or the network?
 #
-# The paper's networks were tuned by its grid, which has no augmentation. So our recipe differs from
-# them in its network and in its training. Which matters more? Here the paper's CBM-Res gets our
-# training (the flips, the shifts and the schedule) at both sizes.
+# Our recipe differs from the paper's in its network and in its training. (The paper says that it
+# crops images at random. Its authors' code does not on this data, and
+# [we follow the code](../book/method.md).) Which difference matters more? Here the paper's CBM-Res
+# gets our training, at both sizes: the flips, the shifts and the schedule, with our 60 epochs,
+# learning rate and dropout.
 
 
 # %% tags=["definitions"]
@@ -172,15 +176,15 @@ def on_the_papers_network(plan):
 # %% tags=["remove-input"]
 trained = hcbm.recorded("efficient_training")
 steps = {
-    ("The paper's", "The paper's", 50): paper,
-    ("The paper's", "Ours", 50): trained,
-    ("Ours", "Ours", 50): ours,
-    ("The paper's", "The paper's", 250): paper,
-    ("The paper's", "Ours", 250): trained,
+    ("The paper's", "The paper's", 50): networks,
+    ("The paper's", "Ours", 50): trained.rows,
+    ("Ours", "Ours", 50): ours.rows,
+    ("The paper's", "The paper's", 250): networks,
+    ("The paper's", "Ours", 250): trained.rows,
 }
 cases = [
-    findings.select(results.rows, model="cbm_res", size=size, seed=list(SEEDS))
-    for (*_, size), results in steps.items()
+    findings.select(rows, model="cbm_res", size=size, seed=list(SEEDS))
+    for (*_, size), rows in steps.items()
 ]
 cells = pd.DataFrame(list(steps), columns=["Network", "Training", "Size"])
 for p in (10, 15, 21):
@@ -188,7 +192,7 @@ for p in (10, 15, 21):
         findings.estimate(rows.loc[rows["classes"] == p, "accuracy"]) for rows in cases
     ]
 caption = f"CBM-Res's test accuracy in percent. {findings.seeds_note(trained.rows)}"
-show_table(cells, caption, [paper, trained, ours])
+show_table(cells, caption, [*sources, trained, ours])
 plain, augmented, whole, plain_250, augmented_250 = map(findings.by_seed, cases)
 gaps = augmented - plain, whole - augmented, augmented_250 - plain_250, whole - augmented_250
 say(
@@ -219,8 +223,9 @@ bullets(*(findings.comparison(sets[title], "cbm_res", "standard", names[title]) 
 # ## Which ingredients matter?
 #
 # We remove ingredients from CBM-Res, and tune nothing again. The first three changes go step by
-# step back to the paper's network, but keep our augmentation and schedule. Each of the others
-# removes one thing from the whole recipe.
+# step back to the paper's network, but keep our training. (The third therefore repeats a row of the
+# table above. It ran on another processor, which draws slightly different images.) Each of the
+# others removes one thing from the whole recipe.
 
 # %% tags=["definitions"]
 ABLATIONS = {
@@ -253,12 +258,7 @@ show_table(
     f"21 classes, at size 50. The change is paired by seed. {findings.seeds_note(ablated.rows)}",
     [ablated, ours],
 )
-as_published = findings.by_seed(paper.rows, classes=21, model="cbm_res", size=50)[list(SEEDS)]
-say(
-    f"The rows that lose more than seed noise: {', '.join(clear) or 'none'}. With the paper's "
-    f"tuned training as well as its network, CBM-Res scores {as_published.mean():.1f}% on these "
-    "seeds."
-)
+say(f"The rows that lose more than seed noise: {', '.join(clear) or 'none'}.")
 
 # %% [markdown]
 # Two ingredients do the same job. The random quarter turns and the turned filters both teach the

@@ -240,7 +240,10 @@ for row in hcbm.summarise(findings.select(scarce, hybrid=False), by="model").ite
     side = 0 if row.low > ceiling else 1 if row.high < ceiling else 2
     list(groups.values())[side].append(f"{style.name(row.model)} ({row.mean:.1%})")
 sides = (f"{title}: {', '.join(models)}." for title, models in groups.items() if models)
-say(f"The ceiling is {ceiling:.2%}. {' '.join(sides)}")
+say(
+    f"The ceiling is {ceiling:.2%}. {' '.join(sides)} Recall that *the joint CBM* has a head on "
+    "logits, and *the CBM* is trained jointly too, but has a head on probabilities."
+)
 
 # %% [markdown]
 # On most real data the ceiling is unknown. {cite:t}`parisini2025` ask instead how much more

@@ -238,7 +238,8 @@ show_figure(
 # %% [markdown]
 # Read the two rows together. Where the curve in the lower row reaches the independent CBM's dashed
 # line, the concept is predicted as well as training allows. At that $\lambda$, any lead over the
-# oracle in the upper row points to leakage.
+# oracle in the upper row points to leakage. On both sets the joint CBM is still ahead of the oracle
+# at $\lambda = 100$. So a larger $\lambda$ narrows the leak, and does not close it.
 #
 # ## Do the heads use the concepts alike?
 #

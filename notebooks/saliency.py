@@ -14,8 +14,8 @@
 # whole bird, or the wrong part of it. They judge by eye, and they allow that the fault might lie
 # with the maps.
 #
-# On ConceptShapes we know exactly where each concept is. So we can score the maps, and then tell a
-# bad model from a bad explanation.
+# On ConceptShapes we know exactly where each concept is, so we can score the maps. We also hide
+# parts of the image, which tests the model without any map.
 
 # %% tags=["parameters"]
 profile = "quick"  # smoke, quick or paper; a parameter left at None takes the profile's value
@@ -44,6 +44,8 @@ import torch.nn.functional as F
 
 import hcbm
 from hcbm.analysis.locality import pointing, share_inside
+from hcbm.analysis.saliency import combine
+from hcbm.experiments.regions import framed_masks
 from hcbm.report import findings, maps, plots, style
 from hcbm.report.page import save_tables, say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
@@ -243,7 +245,7 @@ def shrunk(values):
 def marks_of(model, data, row):
     """The y and x of each MARKED part in a shrunk map, or -1 where it is out of view."""
     points = replace(data.train.regions, concept_names=MARKED, radius=0.01)
-    masks = maps.framed_masks(model, points, row, torch.arange(len(MARKED)))
+    masks = framed_masks(model, points, row, torch.arange(len(MARKED)))
     places = [mask.nonzero()[0] * SIDE // len(mask) if mask.any() else (-1, -1) for mask in masks]
     return [int(number) for place in places for number in place]
 
@@ -257,7 +259,7 @@ def maps_of_birds(plan, data):
         about["region"] = shrunk(bird.regions.any(dim=0))
         return pd.DataFrame(
             {"model": name, "method": method, "key": runs[name].key, **about}
-            | {"map": shrunk(maps.combine(members, bird.logits[name], "softmax"))}
+            | {"map": shrunk(combine(members, bird.logits[name], "softmax"))}
             for name in runs
             for method, members in bird.maps[name].items()
         )

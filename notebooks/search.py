@@ -257,7 +257,8 @@ show_figure(
 #
 # - Compare architectures only after giving each the same chance to be tuned.
 # - The search minimises a loss and the book reports accuracy. The two can disagree, so a winner
-#   need not beat the defaults.
+#   need not beat the defaults. That is why our headline figures
+#   [choose again, by accuracy](sweep.ipynb#is-the-baseline-at-its-best).
 # - `hcbm.tune` also takes [your own search space](../book/manual/training.md#searching), and
 #   resumes a search that was stopped.
 #

@@ -272,7 +272,7 @@ show_table(
 # - What concepts are worth depends on the task. To try another:
 #
 # ```bash
-# papermill notebooks/sweep.ipynb out.ipynb -p classes 21 -p subset_sizes 50,100
+# papermill sweep.ipynb out.ipynb -p classes 21 -p subset_sizes 50,100
 # ```
 #
 # The [next chapter](search.ipynb) shows where the tuned settings come from.

@@ -33,11 +33,19 @@ from scipy.stats import binomtest
 
 import hcbm
 from hcbm.report import attacks, style
-from hcbm.report.findings import CANDIDATES, by_seed, retuned_sweep, select, span, t_interval
+from hcbm.report.findings import (
+    CANDIDATES,
+    CUB_CANDIDATES,
+    by_seed,
+    retuned,
+    select,
+    span,
+    t_interval,
+)
 from hcbm.report.page import save_tables, say, show_source
 from hcbm.report.parameters import read_parameters
 
-read_parameters("verdicts", profile, out=out)
+settings = read_parameters("verdicts", profile, out=out)
 
 
 # %% tags=["definitions", "remove-input"]
@@ -187,6 +195,11 @@ def lead(table, rival, **where):
     return by_seed(table, model=HYBRIDS, **where) - by_seed(table, model=rival, **where)
 
 
+def number(value):
+    digits = 1 if abs(value) >= 1 else 3 if 0 < abs(value) < 0.005 else 2
+    return f"{value:.{digits}f}".replace("-", "−")
+
+
 def some_of(count, total):
     return {0: f"none of the {total}", total: f"all {total}"}.get(count, f"{count} of the {total}")
 
@@ -198,8 +211,10 @@ def extreme(kind, series):
 
 def on_accuracy():
     shapes, birds = rows_of("data_efficiency"), select(rows_of("cub"), bottleneck="soft")
-    best, _ = retuned_sweep()
-    rules = {"": best, ", the paper's rule": shapes}
+    best, _ = retuned(CANDIDATES)
+    bird_rules = {"": retuned(CUB_CANDIDATES)[0], ", the paper's rule": birds}
+    bird_places = [BIRD_SWEEP, Place("cub", BASELINE.heading, CUB_CANDIDATES[1:])]
+    rules, aside = {"": best, ", the paper's rule": shapes}, {"above": 0, "kind": EXTENSION}
 
     def by_set(rival):
         return [
@@ -212,13 +227,21 @@ def on_accuracy():
         "Hybrids beat the standard model when data is scarce",
         "abstract and §5.1",
         RETUNED,
-        f"The hybrids' lead in accuracy at size {FEW}, in points. Every model's settings are chosen "
-        "by validation accuracy, or where a row says so, by the paper's rule.",
+        f"The hybrids' lead in accuracy at size {FEW}, in points. Every model's settings are "
+        "chosen by validation accuracy, or where a row says so, by the paper's rule.",
         [
             *by_set("standard"),
             effect("the three sets", lead(best, "standard", size=FEW), above=0, kind=POOLED),
+            *(
+                effect(f"blood cells on {name}, size 25", lead(runs, "standard"), **aside)
+                for name, runs in select(rows_of("backbones_wbcatt"), size=25).groupby("features")
+            ),
         ],
-        see=[FULL_SWEEP, BASELINE],
+        see=[
+            FULL_SWEEP,
+            BASELINE,
+            Place("wbcatt", "And on better features?", ["backbones_wbcatt"]),
+        ],
         settle="more seeds",
     )
     yield Claim(
@@ -245,7 +268,7 @@ def on_accuracy():
         "§5.1 and Figure 7",
         RETUNED,
         "Their lead in points, as a mean over the sets and sizes.",
-        [each for rule, runs in rules.items() for each in against_rivals(runs, rule)],
+        under_each(rules),
         see=[FULL_SWEEP, BASELINE],
     )
     yield Claim(
@@ -253,16 +276,20 @@ def on_accuracy():
         "§5.1 and Figure 5",
         BIRDS,
         f"Their lead in points, as a mean over the sizes. {LATE}",
-        against_rivals(birds),
-        see=[BIRD_SWEEP],
+        under_each(bird_rules),
+        see=bird_places,
+        note="Not every hybrid leads the standard model. By the paper's rule, the SCM's lead is "
+        f"{number((by_seed(birds, model='scm') - by_seed(birds, model='standard')).mean())}.",
+        settle="more seeds",
     )
     yield Claim(
         "On CUB too, hybrids lead when data is scarce",
         "§5.1 and Figure 5",
         BIRDS,
         "Their lead at size 5, in points.",
-        against_rivals(select(birds, size=5)),
-        see=[BIRD_SWEEP],
+        under_each(bird_rules, size=5),
+        see=bird_places,
+        settle="more seeds",
     )
     yield Claim(
         "The oracle gets every CUB image right",
@@ -389,12 +416,16 @@ def on_concepts():
         note="CUB's concepts are fixed by the class, so fewer classes may make them easier. Only "
         "a run on all 200 can confirm or refute the paper.",
     )
+    soft = select(birds, model=CONCEPT_MODELS, bottleneck="soft")
+    many = by_seed(soft.assign(many=soft["mpo"].str[15 - 1]), "many")
     yield Claim(
         "About half of CUB's images have 15 or more wrong concepts",
         "§5.2 and Figure 6",
-        Setting("CUB"),
-        "That share depends on having all 200 classes, and we have 50.",
+        BIRDS,
+        "That share in percent, as a mean over the models.",
+        [effect("All the images", many, above=40, below=60)],
         see=[BIRD_CONCEPTS],
+        note="As above, only a run on all 200 classes can confirm or refute the paper.",
     )
     change = rounding_cost(birds, "concept_accuracy", CONCEPT_MODELS)
     yield Claim(
@@ -418,6 +449,10 @@ def against_rivals(table, case=""):
     return [effect(f"Against {style.name(r)}{case}", lead(table, r), above=0) for r in RIVALS]
 
 
+def under_each(rules, **where):
+    return [e for rule, runs in rules.items() for e in against_rivals(select(runs, **where), rule)]
+
+
 def rounding_cost(table, column, model):
     soft, hard = (by_seed(table, column, model=model, bottleneck=kind) for kind in ("soft", "hard"))
     return soft - hard
@@ -429,7 +464,6 @@ def slope(table, model):
 
 
 # %% tags=["definitions", "remove-input"]
-UNPAIRED = "The table holds only counts, so the interval is not paired by image, and is too wide."
 UNSEEN = 8  # levels of 255: the customary budget for a change that is not to be noticed
 ALIKE = 95  # SSIM in percent
 
@@ -438,7 +472,9 @@ def on_the_attack():
     runs, cub = rows_of("attack_table"), rows_of("attack_cub")
     fresh = rows_of("attack_fresh")  # for its set, it takes the place of the first three models
     runs = pd.concat([fresh, runs[~runs["data"].isin(fresh["data"])]])
-    shapes = style.panels(runs.assign(rate=runs["success"] / runs["attacked"]))
+    shapes = style.panels(
+        runs.eval("rate = success / attacked \n saved = after_rounding / attacked")
+    )
     birds = {
         f"CUB, {pixels} pixels": [select(rows, method=m).iloc[0] for m in ("masked", "pgd")]
         for pixels, rows in cub.groupby("pixels")
@@ -453,17 +489,33 @@ def on_the_attack():
     won, kept = select(cub, method="masked")[["success", "after_rounding"]].sum()
     undone = f"On CUB, saving the image undoes {some_of(won - kept, won)} successes"
     yield Claim(
-        "The attack succeeds on a substantial share of images",
+        "An image can be altered so that its class changes and its concepts do not",
+        "abstract, §3.3 and appendix C",
+        Setting("CBMs whose concepts are not rounded", OWN, "untuned models, on ConceptShapes"),
+        "The percentage of images on which the paper's attack, Algorithm 1, does this. Here we "
+        "count only the images that still fool the model after being saved as a file.",
+        [effect(t, by_seed(rows, "saved", method="masked"), above=0) for t, rows in shapes.items()],
+        see=shown("attack_table") + more,
+    )
+    yield Claim(
+        "The attack succeeds on a substantial share of ConceptShapes images",
         "§5.3",
-        Setting(both, OWN, "untuned models, and on CUB a stand-in with 50 classes"),
+        Setting(two_sets, OWN, "untuned models"),
         "Algorithm 1's success rate in percent. As in the paper, the images are not rounded to "
         "the 256 levels of a saved file.",
-        [effect(title, rate, above=10) for title, rate in rates.items()]
-        + [
-            Effect(title, partial(success_rate, masked), basis(masked), above=10, kind=STAND_IN)
+        [effect(title, rate, above=10) for title, rate in rates.items()],
+        see=shown("attack_table") + more,
+    )
+    yield Claim(
+        "The attack succeeds on a substantial share of CUB images",
+        "§5.3",
+        Setting("CUB", STAND_IN, f"{FIFTY}, and the paper's settings without a search of our own"),
+        "The same, for one model at each resolution.",
+        [
+            Effect(title, partial(success_rate, masked), basis(masked), above=10)
             for title, (masked, _) in birds.items()
         ],
-        see=shown("attack_table", "attack_cub") + more,
+        see=shown("attack_cub"),
         note=f"{undone}. The paper makes no claim about saved images.",
         settle="more birds at 224 pixels",
     )
@@ -475,14 +527,16 @@ def on_the_attack():
         "Its success rate minus PGD's on the same model, in points.",
         [effect(title, gain, above=0) for title, gain in gains.items()],
         see=shown("attack_table") + more,
-        note="The paper reports a lead of 4.1 points on each set, with no interval.",
+        note="The paper reports a lead of 4.1 points on each set, with no interval. That is above "
+        "both of our intervals, so if there is a lead here, it is smaller than the paper's.",
         settle="more models with 10 classes, where the sign changes from one to the next",
     )
     yield Claim(
         "The attack beats PGD on CUB",
         "§5.3 and Table 1",
         BIRDS,
-        f"The same, for one model at each resolution. {UNPAIRED}",
+        "The same, for one model at each resolution. The interval treats the two attacks' images "
+        "as separate samples, so it is wider than it need be.",
         [
             Effect(t, partial(difference, *pair), basis(pair[0]), above=0)
             for t, pair in birds.items()
@@ -571,7 +625,8 @@ def on_the_bottleneck():
         "With one concept, sequential and independent CBMs do about as well as the oracle",
         "§3 and Table 1",
         KNEES,
-        "Their gain over the oracle, in percent of the joint CBM's gain above.",
+        "How far their error is below the oracle's, as a percentage of how far the joint CBM's is. "
+        "So 0 means that they match the oracle, and 100 that they match the joint CBM.",
         [
             each
             for m in ("sequential", "independent")
@@ -580,14 +635,15 @@ def on_the_bottleneck():
         see=table_one,
     )
     yield Claim(
-        "With all the concepts, the oracle beats the joint CBM",
+        "All ten concepts together capture the knee's grade well",
         "§3 and Table 1",
-        KNEES,
-        f"The joint CBM's error minus the oracle's, {UNITS}.",
-        by_data(every, lambda rows: -gain(rows, "joint"), above=0, little=NOT_MUCH),
+        Setting("the knee X-rays", EXTENSION),
+        "This is a statement about the X-rays, so no other data can test it. There the oracle "
+        f"beats the joint CBM by 26 hundredths of RMSE. Here is the same gap on our sets, {UNITS}.",
+        by_data(every, lambda rows: -gain(rows, "joint"), above=0),
         see=table_one,
-        note="The paper's gap is 26 hundredths. Our grade depends partly on shapes that no "
-        "concept names, which the joint CBM can see and the oracle cannot.",
+        note="Our grade depends partly on shapes that no concept names, which the joint CBM can "
+        "see and the oracle cannot.",
     )
     wrong = runs["concept_rmse"].fillna(1 - runs["concept_accuracy"])
     yield Claim(
@@ -612,11 +668,12 @@ def on_the_bottleneck():
 
 def on_the_use_of_concepts():
     agreement = select(with_cub("attribution"), first="oracle")
+    alike = select(rows_of("attribution_cub"), first="sequential")["r2"].mean()
     yield Claim(
         "Joint and sequential heads weigh concepts unlike the oracle",
         "§3",
         Setting("CUB", STAND_IN, FROZEN),
-        "R² with the oracle's attributions, in percent. The paper counts 47 as low.",
+        "R² with the oracle's attributions, in percent. The paper counts R² = 0.47 as low.",
         [
             each
             for m in ("joint", "sequential")
@@ -625,7 +682,8 @@ def on_the_use_of_concepts():
             )
         ],
         see=[Place("regimes", "Do the heads use the concepts alike?", both_tables("attribution"))],
-        note="Our pairs of models rank differently from the paper's, but it claims no ranking.",
+        note=f"Our joint and sequential heads agree with each other (R² = {alike:.2f}) far more "
+        "than the paper's do (0.07). It draws no conclusion from how its pairs rank.",
     )
     runs = with_cub("reliance")
     errors = select(rows_of("reliance_cub"), model=["independent", "cbm"]).groupby("model")
@@ -645,7 +703,8 @@ def on_the_use_of_concepts():
         + by_data(runs, partial(extra_fall, ["cbm"]), ", against probabilities", above=0),
         see=[Place("leakage", "Correcting concepts", both_tables("reliance"))],
         note=f"A model that starts worse has more to gain. On CUB the independent CBM's error "
-        f"goes {ends['independent']}, and that of the joint CBM on probabilities {ends['cbm']}.",
+        f"goes {ends['independent']}, and that of the joint CBM on probabilities {ends['cbm']}. "
+        "The caption of the paper's Figure 1 says the opposite of its text, and we test the text.",
         settle="more seeds, with joint and sequential heads that both take probabilities",
     )
     yield Claim(
@@ -745,7 +804,7 @@ def best_network(runs):
 
 
 def on_less_data():
-    ours, paper = rows_of("efficient"), select(retuned_sweep()[0], size=MANY)
+    ours, paper = rows_of("efficient"), select(retuned(CANDIDATES)[0], size=MANY)
     hybrid = {classes: by_seed(ours, classes=classes, model="cbm_res") for classes in CLASSES}
     effects = []
     for classes in CLASSES:
@@ -765,11 +824,12 @@ def on_less_data():
         "The efficient recipe needs a fifth of the images that the paper's models do",
         "ours",
         shapes,
-        f"Its CBM-Res at size {FEW}, minus the paper's best model at {MANY}, in points.",
+        f"Its CBM-Res at size {FEW}, minus the paper's best model at {MANY}, in points. That "
+        "rival's settings are chosen by validation accuracy, like the standard model's above.",
         effects,
         see=[*main, Place("efficient", "The training, or the network?", ["efficient_training"])],
-        note="The recipe changes both the network and its training, and the paper's models get "
-        "no augmentation. The last three rows give the paper's network our training too.",
+        note="The recipe changes both the network and its training. The last three rows ask "
+        "another question: is our network alone worth five times the images? They do not show it.",
         settle="more seeds with 10 classes",
     )
     yield Claim(
@@ -779,6 +839,7 @@ def on_less_data():
         f"Its CBM-Res's accuracy at size {FEW}, in percent.",
         [effect("21 classes", hybrid[21], above=88)],
         see=main,
+        note="We set this target before we developed the recipe.",
     )
     authors = select(rows_of("efficient_authors"), model="cbm_res")
     gap = by_seed(authors, training="efficient") - by_seed(authors, training="paper", size=MANY)
@@ -844,11 +905,6 @@ def unbroken(text):
 
 def marked(verdict):
     return f"{MARKS[verdict]}\N{NO-BREAK SPACE}{verdict}"
-
-
-def number(value):
-    digits = 1 if abs(value) >= 1 else 3 if 0 < abs(value) < 0.005 else 2
-    return f"{value:.{digits}f}".replace("-", "−")
 
 
 def say_table(header, rows):
@@ -927,28 +983,28 @@ save_tables(claims=pd.DataFrame(rows, columns=["claim", "source", "verdict", "sc
 # ## In short
 
 # %% tags=["remove-input"]
-shapes, birds = retuned_sweep()[0], select(rows_of("cub"), bottleneck="soft")
+shapes, birds = (retuned(tables)[0] for tables in (CANDIDATES, CUB_CANDIDATES))
 few = select(shapes, size=FEW)
 efficient = by_seed(rows_of("efficient"), model="standard") - by_seed(few, model="standard")
 say(
     "**Do concepts save images?** Averaged over the sweeps, the hybrids lead the standard "
     f"model by {lead(shapes, 'standard').mean():.1f} points on ConceptShapes, and by "
-    f"{lead(birds, 'standard').mean():.1f} on CUB. At size {FEW} on ConceptShapes their lead "
-    f"is {lead(few, 'standard').mean():.1f} points. The [efficient recipe](efficient.ipynb), a "
-    f"better network with better training, gains {efficient.mean():.1f} there with no concepts at "
-    "all."
+    f"{lead(birds, 'standard').mean():.1f} on 50 classes of CUB. With only {FEW} images a class, "
+    f"their lead on ConceptShapes is {lead(few, 'standard').mean():.1f} points. A better network "
+    "and better training, the [efficient recipe](efficient.ipynb), raise the standard model's "
+    f"accuracy at that size by {efficient.mean():.1f} points, with no concepts at all."
 )
 joint = select(style.panels(rows_of("reliance"))["21 classes, 5 concepts"], model="joint")
 attacked = select(rows_of("attack_models"), method="planned")
 soft, hard = select(attacked, model="cbm"), select(attacked, model=["cbm_hard", "hard"])
 say(
     "**Are the concepts the model's reasons?** Where the concepts alone allow "
-    f"{joint['ceiling'].iloc[0]:.0%}, a joint CBM on logits [scores](leakage.ipynb) "
-    f"{joint['accuracy'].mean():.0%}, so it uses more than its concepts. When pixels may "
-    "change a lot, the [planned attack](planned.ipynb) alters a soft CBM's class, and none of "
-    f"its concepts, on {attacks.rate(soft, 'after_rounding').mean:.0%} of the images. Behind a "
-    f"hard bottleneck, {span(hard['safe'] / hard['attacked'])} of the images are proved "
-    "safe from such an attack."
+    f"{joint['ceiling'].iloc[0]:.0%}, one concept bottleneck model (CBM) [scores](leakage.ipynb) "
+    f"{joint['accuracy'].mean():.0%}, so it uses more than its concepts. When pixels may change a "
+    "lot, [our version](planned.ipynb) of Opsahl and Antun's attack alters a CBM's class, and none "
+    f"of its concepts, on {attacks.rate(soft, 'after_rounding').mean:.0%} of the images. If the "
+    f"concepts are rounded to yes or no, {span(hard['safe'] / hard['attacked'])} of the images are "
+    "proved safe from such an attack."
 )
 
 # %% [markdown]
@@ -1003,10 +1059,12 @@ show_overview(claims["efficient"])
 #   zero, there is **no large difference**. The row gives the limit.
 # - Otherwise it is **inconclusive**. That is not evidence that the claim is false.
 #
-# A claim gets the verdict of its worst effect. Rows marked *our extension* or *pooled afterwards*
-# (a mean that we took after seeing its parts) do not count, and say only whether the range is met.
-# Where a paper uses a word like *substantial*, the threshold that we chose is in the table, so you
-# can apply your own.
+# A claim gets the verdict of its worst effect. Rows marked *our extension* do not count, and say
+# only whether the range is met. Nor does a row marked *pooled afterwards*: it is a mean that we
+# took later, and it cannot overrule a test of each set that we had fixed beforehand. Where we had
+# fixed no test, such a mean does decide, and the claim says that we chose it late. Where a paper
+# uses a word like *substantial*, the threshold that we chose is in the table, so you can apply your
+# own.
 #
 # With so many intervals, some would miss by chance. So we widen them all by the rule of
 # {cite:t}`benjamini2005`, which aims for this: of the intervals that settle an effect, at most 5%
@@ -1021,10 +1079,11 @@ say(f"There are {len(effects)} effects, and each interval is at {level:.1%}.")
 # - The rules for the tuned sweeps on ConceptShapes were fixed before those ran. Those for CUB, the
 #   attack and Margeloiu et al. were written after we had seen the results. So were the three kinds
 #   of evidence, *no large difference*, and the rows with a stronger rival.
-# - Where a first sample left a verdict open, we added another: twelve attacked models, each image's
-#   outcome at each β, and five seeds of the efficient recipe. Each size was fixed before its runs.
-# - The efficient recipe is ours, and [we tried many](efficient.ipynb) before we settled on it. One
-#   earlier version was also scored on the test sets.
+# - Some verdicts were open after our first experiments, so we ran more seeds, models or images for
+#   them. Each new sample's size and test were fixed before it ran.
+# - The efficient recipe is ours, and [we tried many](efficient.ipynb) before we settled on it. We
+#   chose it on more validation images than a subset holds, and one earlier version was also scored
+#   on the test sets.
 # - Intervals over seeds cover the subset and the training, but not the choice of test images. With
 #   few seeds, an interval can include impossible values, such as a rate below zero.
 # - Even in the paper's setting, we make [some departures](../book/method.md).

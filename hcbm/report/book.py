@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,7 @@ PACKAGES = (
     "torch", "numba", "timm", "optuna", "captum", "scikit-learn", "dask", "numpy", "pandas",
     "scipy", "matplotlib", "papermill", "jupyter-book",
 )  # fmt: skip
+UNBROKEN = re.compile(r" ± |\(\d+ to \d+\)|Algorithm 1")  # each is kept on one line
 RERUN = """\
 ## Rerun this chapter
 
@@ -46,7 +48,8 @@ papermill {name}.ipynb out.ipynb -p profile {profile}
 ```
 
 The results are in `out.ipynb`. Add `-p NAME VALUE` to
-[change a parameter](../book/manual/parameters.md).
+[change a parameter](../book/manual/parameters.md). A *recorded result* is drawn again from its
+table; to train its runs again, use [`hcbm record`](../book/manual/parameters.md#recorded-results).
 """
 
 
@@ -211,8 +214,8 @@ def _tidy(notebook: Any) -> Any:
     }
     del cells[first + 1 : first + 3]
     for output in (output for cell in cells for output in cell.get("outputs", [])):
-        if text := output.get("data", {}).get("text/markdown"):  # keep "90.9 ± 0.8" on one line
-            output.data["text/markdown"] = text.replace(" ± ", "\xa0±\xa0")
+        if text := output.get("data", {}).get("text/markdown"):
+            output.data["text/markdown"] = UNBROKEN.sub(lambda m: m[0].replace(" ", "\xa0"), text)
     notebook.cells = [part for cell in cells for part in _one_figure_each(cell)]
     return notebook
 

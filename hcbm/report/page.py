@@ -119,7 +119,7 @@ def _note(origin: Origin) -> str:
     tables = {r.name: r.rows for r in ([origin] if isinstance(origin, Results) else origin or [])}
     if recorded := {name: rows for name, rows in tables.items() if name}:
         save_tables(**recorded)
-        *others, last = (f"`{name}.csv`" for name in recorded)
+        *others, last = (f"[{name}.csv](../book/results/{name}.csv)" for name in recorded)
         files = f"{', '.join(others)} and {last}" if others else last
-        return f"*A recorded result, from {files} in `book/results/`.*"
+        return f"*A recorded result, from {files}.*"
     return f"*Computed by this build, with the `{PAGE.profile}` profile.*" if PAGE.profile else ""

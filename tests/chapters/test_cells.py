@@ -1,15 +1,18 @@
 """Single cells of the chapters, run on tables and data whose answers are known."""
 
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import jupytext
 import pandas as pd
 import pytest
+import torch
 
 import hcbm
 from hcbm.experiments import spaces
 from hcbm.experiments.recorded import Results
+from hcbm.report import findings
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
@@ -34,15 +37,45 @@ def runs(model, accuracies, **columns):
     return rows.assign(model=model, **{"classes": 10, "size": 50} | columns)
 
 
-def test_the_lead_is_paired_by_seed_against_each_baseline(run_cell, monkeypatch):
+def test_the_lead_is_paired_by_seed_under_each_rule(run_cell):
     hybrids = {"cbm_res": [0.5, 0.7], "cbm_skip": [0.6, 0.8], "scm": [0.7, 0.9]}
-    tuned = [runs(model, scores) for model, scores in hybrids.items()]
-    tuned += [runs("standard", [0.5, 0.7]), runs("standard", [1, 1], size=250)]
-    monkeypatch.setattr(hcbm, "recorded", lambda _: Results(runs("standard", [0.65, 0.85]), {}))
-    full = Results(pd.concat(tuned), {})
-    [table] = run_cell("sweep", 'recorded("untuned_standard")', full=full, CLASSES=[10]).shown
-    assert table["Standard model"].tolist() == ["Tuned", "Defaults"]
-    assert table["The hybrids' lead (points)"].tolist() == ["10.0 ± 0.0", "−5.0 ± 0.0"]
+    hybrids = [runs(model, scores) for model, scores in hybrids.items()]
+    full = Results(pd.concat([*hybrids, runs("standard", [0.5, 0.7])]), {})
+    best = pd.concat([*hybrids, runs("standard", [0.65, 0.85])])
+    names = {"full": full, "best": best, "sources": [], "CLASSES": [10], "SIZES": [50]}
+    [table] = run_cell("sweep", "under each rule", **names).shown
+    leads = {"The paper's": "10.0 ± 0.0", "Ours": "−5.0 ± 0.0"}
+    assert table.set_index("Rule")["Size 50"].to_dict() == leads
+
+
+def test_settings_are_chosen_by_validation_accuracy_at_each_size():
+    def tried(recipe, size, val, test):
+        return runs("cbm", test, size=size, recipe=recipe, val_accuracy=val)
+
+    candidates = [
+        tried("winner", 50, [0.7, 0.7], [0.9, 0.9]),
+        tried("winner", 250, [0.9, 0.9], [0.1, 0.1]),
+        tried("defaults", 50, [0.6, 0.9], [0.2, 0.2]),  # better on validation, and worse on test
+        tried("defaults", 50, [0.6], [0.2]),  # the same run, listed in two tables
+        tried("defaults", 250, [0.9, 0.9], [0.9, 0.9]),  # a tie
+        tried("one seed", 50, [1.0], [1.0]),
+    ]
+    best = findings.best_on_validation(pd.concat(candidates))
+    expected = [[50, "defaults", 0], [50, "defaults", 1], [250, "winner", 0], [250, "winner", 1]]
+    assert best[["size", "recipe", "seed"]].to_numpy().tolist() == expected
+
+
+def test_a_map_is_scored_on_each_part_of_the_bird(chapter, monkeypatch):
+    masks = torch.zeros(1, 3, 4, 4, dtype=torch.bool)
+    masks[0, 0, 0], masks[0, 1, 1], masks[0, 2, 2:] = True, True, True
+    split = SimpleNamespace(images=lambda _: torch.zeros(1, 3, 4, 4), masks=lambda _: masks)
+    model = SimpleNamespace(backbone=SimpleNamespace(frame=lambda x: x))
+    found = torch.stack([masks[0, 0].float(), torch.ones(4, 4), masks[0, 1].float()])
+    monkeypatch.setattr(hcbm, "saliency", lambda *_, **__: found)
+    score = partial(chapter("saliency").shares_on_bird, model, SimpleNamespace(test=split), 0)
+    assert [row["share"] for row in score([0, 1, 2])] == [1, 0, 0, 0.25, 0.25, 0.5, 0, 1, 0]
+    masks[0, 1] = False
+    assert score([0, 1, 2]) == []
 
 
 def test_only_a_clear_loss_counts_as_a_cost(run_cell, monkeypatch):
@@ -50,9 +83,9 @@ def test_only_a_clear_loss_counts_as_a_cost(run_cell, monkeypatch):
     ablated = pd.concat(runs("cbm_res", scores, change=name) for name, scores in changes.items())
     monkeypatch.setattr(hcbm, "recorded", lambda _: Results(ablated, {}))
     whole = Results(runs("cbm_res", [0.8, 0.9, 0.7], classes=21), {})
-    names = {"ours": whole, "paper": whole, "ABLATIONS": changes, "SEEDS": range(3)}
+    names = {"ours": whole, "ABLATIONS": changes, "SEEDS": range(3)}
     _, reading = run_cell("efficient", 'recorded("efficient_ablation")', **names).shown
-    assert "seed noise: “Loss”. " in reading
+    assert "seed noise: “Loss”." in reading
 
 
 @pytest.mark.parametrize(("tuning", "searches"), [("defaults", 0), ("once", 1), ("each", 2)])

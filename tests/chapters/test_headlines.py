@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import hcbm
-from hcbm.report.findings import by_seed
+from hcbm.report.findings import CANDIDATES, CUB_CANDIDATES, by_seed, retuned, span
 
 ROOT = Path(__file__).parents[2]
 
@@ -15,9 +16,15 @@ def mean(table, column="accuracy", scale=100, **where):
     return by_seed(hcbm.recorded(table).rows, column, scale, **where).mean()
 
 
-def lead(table, **where):
-    hybrids = mean(table, model=["cbm_res", "cbm_skip", "scm"], **where)
-    return hybrids - mean(table, model="standard", **where)
+def lead(tables):
+    runs, _ = retuned(tables)
+    hybrids = by_seed(runs, model=["cbm_res", "cbm_skip", "scm"])
+    return (hybrids - by_seed(runs, model="standard")).mean()
+
+
+def on_parts(own):
+    rows = hcbm.recorded("saliency_parts_cub").rows
+    return rows.loc[(rows["attribute"] == rows["part"]) == own, "share"].mean()
 
 
 def fooled(level):
@@ -28,24 +35,30 @@ def fooled(level):
 
 @pytest.mark.parametrize("page", ["README.md", "book/index.md"])
 def test_the_findings_are_those_of_the_recorded_tables(page):
-    few = {"classes": 21, "size": 50, "model": "cbm_res", "seed": [*range(5)]}
+    few = {"size": 50, "model": "cbm_res", "seed": [*range(5)]}
     leaky = hcbm.concept_shapes(21, 5, per_class=5)
-    birds, listed = {"case": "CUB, DINOv2"}, {"model": "list 0.01"}
-    cost = mean("shortlist_cub", model="free", **birds) - mean("shortlist_cub", **listed, **birds)
+    birds = hcbm.recorded("attack_cub").rows.query("method == 'planned'")
+    tables = (hcbm.recorded(f"shortlist{name}").rows for name in ("", "_wbcatt", "_cub"))
+    means = pd.concat(tables).groupby(["model", "case"])[["accuracy", "certified"]].mean()
+    cost = (means.loc["free"] - means.loc["list 0.01"])["accuracy"]
+    certified = means.loc["list 0.01", "certified"].sort_values()
     phrases = [
-        f"by {lead('data_efficiency'):.1f} points",
-        f"by {lead('cub', bottleneck='soft'):.1f} on CUB",
-        f"hybrid scores {mean('data_efficiency', **few):.1f}%",
-        f"that to {mean('efficient_ablation', change='Nor the four wide blocks'):.1f}%",
+        f"by {lead(CANDIDATES):.1f} points",
+        f"by {lead(CUB_CANDIDATES):.1f} on the birds",
+        f"hybrids scores {by_seed(retuned(CANDIDATES)[0], **few).mean():.1f}%",
+        f"that to {mean('efficient_training', **few):.1f}%",
         f"images to {mean('efficient', **few):.1f}%",
-        f"network reaches {mean('efficient_training', classes=21, size=250):.1f}%",
+        f"network reaches {mean('efficient_training', size=250):.1f}%",
         f"allow {hcbm.bayes_ceiling(leaky):.0%}",
         f"model scores {mean('reliance', model='joint', data=leaky.name):.0f}%",
+        f"gets {on_parts(True):.1%} of its own",
+        f"and {on_parts(False):.1%} of the other",
         f"fools {fooled(64):.0%} of the images if a pixel may move by 64",
         f"and {fooled(8):.0%} if by 8",
-        f"features, {mean('shortlist_cub', 'certified', **listed, **birds):.0f}% of",
-        f"for {cost:.1f} points",
-        f"it is {mean('shortlist_cub', 'certified', **listed, case='CUB, ResNet-18'):.0f}%",
+        f"one level fools {birds['after_rounding'].sum() / birds['attacked'].sum():.0%}",
+        f"In {len(cost)} cases it costs at most {100 * cost.max():.1f} points",
+        f"In four of them, {span(certified.iloc[2:])} of the explanations",
+        f"only {certified.iloc[0]:.0%} and {certified.iloc[1]:.0%}",
     ]
     text = re.sub(r"\s+", " ", (ROOT / page).read_text("utf-8"))
     assert [phrase for phrase in phrases if phrase not in text] == []

@@ -10,6 +10,7 @@ from scipy import stats
 
 import hcbm
 from hcbm.analysis.intervals import t_interval
+from hcbm.report import findings
 
 HOLDS, FAILS, OPEN, UNTESTED = "Holds", "Does not hold", "Inconclusive", "Not tested here"
 DIFFERS, SMALL = "Differs in a stand-in", "No large difference"
@@ -81,18 +82,19 @@ def test_a_narrow_interval_about_zero_is_an_answer(judge, fixed, low, high, boun
     assert (effect.bound(0.95), judge([effect])) == (bound, verdict)
 
 
-def test_the_best_baseline_is_chosen_on_validation_images(rules, monkeypatch):
-    def altered(name, recorded=hcbm.recorded):
-        results = recorded(name)
-        if name == "untuned_standard":
-            results.rows["val_accuracy"] = (results.rows["classes"] == 15).astype(float)
-            results.rows["accuracy"] = 0.0
-        return results
+def test_the_widest_gap_is_paired_by_image(rules):
+    won = np.zeros((3, 200), bool)
+    won[:, :100], won[1, 100:104], won[2, 0] = True, True, False
+    mean, low, high = rules.widest_gap(won, 0.95)
+    assert mean == pytest.approx(2.5)  # the second attack against the third
+    assert high == pytest.approx(100 * stats.binomtest(5, 200).proportion_ci().high)
+    assert low < mean
 
-    monkeypatch.setattr(hcbm, "recorded", altered)
-    standard = rules.with_best_baseline().query("model == 'standard'")
-    best = standard.groupby("classes")["accuracy"].max()
-    assert (best == 0).to_dict() == {10: False, 15: True, 21: False}
+
+def test_the_interval_of_the_widest_gap_covers_it(rules):
+    rng = np.random.default_rng(0)
+    draws = rng.random((200, 1, 200)) < np.array([0.2, 0.22, 0.25])[:, None]
+    assert np.mean([rules.widest_gap(won, 0.95)[2] > 5 for won in draws]) >= 0.95
 
 
 def test_an_open_verdict_says_what_would_settle_it(rules):
@@ -143,6 +145,7 @@ def test_a_verdict_follows_its_table(rules, monkeypatch, gain, verdict):
         return results
 
     monkeypatch.setattr(hcbm, "recorded", altered)
+    monkeypatch.setattr(findings, "recorded", altered)
     assert next(rules.on_accuracy()).verdict(0.95) == verdict
 
 
