@@ -160,11 +160,13 @@ say(f"Over all the sizes, the lead over the standard model in points is {', '.jo
 # rates. For each model and size we keep the settings with the highest mean validation accuracy, of
 # those three and the search's winner. We fixed this rule before its runs.
 
-
 # %% tags=["definitions"]
+RATES = (0.0005, 0.001, 0.003)
+
+
 @hcbm.experiment("cub_challengers")
 def at_three_rates(plan, data):
-    for rate in (0.0005, 0.001, 0.003):
+    for rate in RATES:
         networks = [r for name, r in recipes("soft", lr=rate).items() if name != "oracle"]
         plan.sweep(data, networks, SIZES, range(3))
 
@@ -175,6 +177,33 @@ best = best[best["model"] != "oracle"]
 caption = f"Test accuracy in percent, with every model at its best. {findings.seeds_note(best)}"
 show_table(findings.accuracy_table(best), caption, sources)
 bullets(*(findings.tally(best, HYBRIDS, rival) for rival in ("standard", "cbm")))
+
+# %% [markdown]
+# Three seeds say little about the smallest size, where the result depends most on which birds are
+# drawn. So we fixed a new sample of 20 seeds there, with the settings that each rule had chosen.
+
+
+# %% tags=["definitions"]
+@hcbm.experiment("cub_scarce_fresh")
+def on_new_seeds(plan, data):
+    bases = {name: r for name, r in recipes("soft").items() if name != "oracle"}
+    papers = plan.recorded("cub_search").winners(bases, bottleneck="soft").values()
+    runs = pd.concat(plan.recorded(name).rows for name in findings.CUB_CANDIDATES)
+    ours = findings.best_on_validation(findings.select(runs, size=5, bottleneck="soft"))
+    others = [r for rate in RATES for r in recipes("soft", lr=rate).values()]
+    chosen = [*papers, *(r for r in others if str(r) in {*ours["recipe"]} and r.model in bases)]
+    for recipe in {str(recipe): recipe for recipe in chosen}.values():
+        plan.sweep(data, recipe, 5, range(3, 23))
+
+
+# %% tags=["remove-input"]
+fresh, rules = hcbm.recorded("cub_scarce_fresh"), {"The paper's rule": hcbm.recorded("cub").rows}
+again = pd.concat(
+    findings.with_settings_of(fresh.rows, chosen).assign(rule=rule)
+    for rule, chosen in (rules | {"Our rule": best}).items()
+)
+caption = f"Test accuracy in percent at size 5, on the new seeds. {findings.seeds_note(again)}"
+show_table(findings.accuracy_table(again, "rule"), caption, fresh)
 
 # %% [markdown]
 # ## What does rounding cost?

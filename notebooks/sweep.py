@@ -263,6 +263,35 @@ show_table(
 )
 
 # %% [markdown]
+# With 15 classes at size 50, ten seeds cannot tell the lead from chance. Adding seeds until it
+# shows would bias the test. So we fixed a new sample of 30 seeds, ran it once with the settings
+# that each rule had chosen, and judge that sample alone.
+
+
+# %% tags=["definitions"]
+@hcbm.experiment("scarce_fresh")
+def on_new_seeds(plan):
+    search, models = plan.recorded("search"), ["standard", *HYBRIDS]
+    papers = {str(r): r for r in search.winners(models, classes=15).values()}
+    known = challengers_of(search, 15) | papers
+    runs = pd.concat(plan.recorded(name).rows for name in findings.CANDIDATES)
+    ours = findings.select(findings.best_on_validation(runs), classes=15, size=50, model=models)
+    for seed, name in product(range(10, 40), sorted({*papers, *ours["recipe"]})):
+        plan.sweep(shapes(15), known[name], 50, seed, classes=15, **SHAPES)
+
+
+# %% tags=["remove-input"]
+fresh, rows = hcbm.recorded("scarce_fresh"), []
+for rule, runs in {"The paper's": full.rows, "Ours": best}.items():
+    at = partial(findings.by_seed, findings.with_settings_of(fresh.rows, runs), scale=1)
+    rows.append({"Rule": rule, "Lead": findings.estimate(at(model=HYBRIDS) - at(model="standard"))})
+show_table(
+    pd.DataFrame(rows),
+    f"The same lead on new seeds, with 15 classes at size 50. {findings.seeds_note(fresh.rows)}",
+    fresh,
+)
+
+# %% [markdown]
 # ## What to take away
 #
 # - Judge a gap by its paired interval, and not by which mean is higher. Among many intervals some

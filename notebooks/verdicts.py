@@ -25,7 +25,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
 import pandas as pd
@@ -41,6 +41,7 @@ from hcbm.report.findings import (
     select,
     span,
     t_interval,
+    with_settings_of,
 )
 from hcbm.report.page import save_tables, say, show_source
 from hcbm.report.parameters import read_parameters
@@ -216,12 +217,11 @@ def on_accuracy():
     bird_places = [BIRD_SWEEP, Place("cub", BASELINE.heading, CUB_CANDIDATES[1:])]
     rules, aside = {"": best, ", the paper's rule": shapes}, {"above": 0, "kind": EXTENSION}
 
-    def by_set(rival):
-        return [
-            effect(f"{c} classes{rule}", lead(runs, rival, classes=c, size=FEW), above=0)
-            for rule, runs in rules.items()
-            for c in CLASSES
-        ]
+    def by_set(rival, fresh=()):
+        for (rule, runs), c in product(rules.items(), CLASSES):
+            if c in fresh:
+                runs = with_settings_of(rows_of("scarce_fresh"), runs)
+            yield effect(f"{c} classes{rule}", lead(runs, rival, classes=c, size=FEW), above=0)
 
     yield Claim(
         "Hybrids beat the standard model when data is scarce",
@@ -230,7 +230,7 @@ def on_accuracy():
         f"The hybrids' lead in accuracy at size {FEW}, in points. Every model's settings are "
         "chosen by validation accuracy, or where a row says so, by the paper's rule.",
         [
-            *by_set("standard"),
+            *by_set("standard", fresh=[15]),
             effect("the three sets", lead(best, "standard", size=FEW), above=0, kind=POOLED),
             *(
                 effect(f"blood cells on {name}, size 25", lead(runs, "standard"), **aside)
@@ -239,9 +239,10 @@ def on_accuracy():
         ],
         see=[
             FULL_SWEEP,
-            BASELINE,
+            replace(BASELINE, tables=[*BASELINE.tables, "scarce_fresh"]),
             Place("wbcatt", "And on better features?", ["backbones_wbcatt"]),
         ],
+        note="The first ten seeds left 15 classes open, so its rows are from a new sample.",
         settle="more seeds",
     )
     yield Claim(
@@ -249,7 +250,7 @@ def on_accuracy():
         "abstract and §5.1",
         RETUNED,
         f"Their lead at size {FEW}, in points.",
-        by_set("cbm"),
+        [*by_set("cbm")],
         see=[FULL_SWEEP, BASELINE],
     )
     early, late = (partial(lead, rival="standard", size=size) for size in ENDS)
@@ -282,13 +283,15 @@ def on_accuracy():
         f"{number((by_seed(birds, model='scm') - by_seed(birds, model='standard')).mean())}.",
         settle="more seeds",
     )
+    fresh = {r: with_settings_of(rows_of("cub_scarce_fresh"), t) for r, t in bird_rules.items()}
     yield Claim(
         "On CUB too, hybrids lead when data is scarce",
         "§5.1 and Figure 5",
         BIRDS,
         "Their lead at size 5, in points.",
-        under_each(bird_rules, size=5),
-        see=bird_places,
+        under_each(fresh),
+        see=[BIRD_SWEEP, Place("cub", BASELINE.heading, ["cub_scarce_fresh"])],
+        note="The first three seeds left this open, so these rows are from a new sample.",
         settle="more seeds",
     )
     yield Claim(
@@ -449,8 +452,8 @@ def against_rivals(table, case=""):
     return [effect(f"Against {style.name(r)}{case}", lead(table, r), above=0) for r in RIVALS]
 
 
-def under_each(rules, **where):
-    return [e for rule, runs in rules.items() for e in against_rivals(select(runs, **where), rule)]
+def under_each(rules):
+    return [each for rule, runs in rules.items() for each in against_rivals(runs, rule)]
 
 
 def rounding_cost(table, column, model):

@@ -82,6 +82,12 @@ def retuned(names: Sequence[str]) -> tuple[pd.DataFrame, list[Results]]:
     return best_on_validation(runs[runs["bottleneck"] != "hard"]), tables
 
 
+def with_settings_of(runs: pd.DataFrame, chosen: pd.DataFrame) -> pd.DataFrame:
+    """The runs whose recipe is the one that another table has for their set and size."""
+    cell = [column for column in ("classes", "size", "recipe") if column in runs]
+    return runs.merge(chosen[cell].drop_duplicates())
+
+
 def seeds_note(table: pd.DataFrame) -> str:
     """For a caption: what the means are over, and what they leave out."""
     cells = [column for column in ("classes", "concepts", "signal", "size") if column in table]
