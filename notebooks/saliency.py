@@ -430,7 +430,8 @@ else:
 # ## What to take away
 #
 # - Score a map against a uniform one and an untrained network before you read anything into it.
-# - A map can beat both of those and still put most of its weight outside the region.
+# - A map can beat both of those just by finding the object. To learn whether a concept looks at its
+#   own part, compare its map with other concepts' maps on that part.
 # - Masking tests the model with no saliency method. Its weakness is that a filled region is unlike
 #   any training image, which is why it needs the second region as a control.
 # - When concepts follow the class, as CUB's do exactly, nothing in training asks a concept to look

@@ -65,6 +65,13 @@ def test_settings_are_chosen_by_validation_accuracy_at_each_size():
     assert best[["size", "recipe", "seed"]].to_numpy().tolist() == expected
 
 
+def test_new_seeds_are_judged_only_with_the_settings_chosen_for_their_own_size():
+    chosen = pd.DataFrame({"size": [50, 50, 250], "recipe": ["a", "a", "b"]})
+    fresh = pd.DataFrame({"size": 50, "recipe": ["a", "b", "a"], "seed": [10, 10, 11]})
+    kept = findings.with_settings_of(fresh, chosen)
+    assert kept.to_numpy().tolist() == [[50, "a", 10], [50, "a", 11]]
+
+
 def test_a_map_is_scored_on_each_part_of_the_bird(chapter, monkeypatch):
     masks = torch.zeros(1, 3, 4, 4, dtype=torch.bool)
     masks[0, 0, 0], masks[0, 1, 1], masks[0, 2, 2:] = True, True, True
