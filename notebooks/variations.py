@@ -143,6 +143,24 @@ for n, useless in runs.query("signal == 0.5").groupby("size"):
     bullets(*(findings.comparison(useless, model, "standard") for model in HYBRIDS))
 
 # %% [markdown]
+# Five seeds cannot say whether useless concepts cost the hybrids anything. So we fixed a new sample
+# of 24 seeds at $s = 0.5$, and ran it once.
+
+
+# %% tags=["definitions"]
+@hcbm.experiment("useless_fresh")
+def useless_on_new_seeds(plan):
+    best = plan.recorded("search").winners(["standard", *HYBRIDS], classes=10)
+    for seed, size in product(range(5, 29), SIZES):
+        plan.sweep(shapes(10, 9, 0.5), best, size, seed, classes=10, concepts=9, signal=0.5)
+
+
+# %% tags=["remove-input"]
+fresh = hcbm.recorded("useless_fresh")
+caption = f"Test accuracy in percent at s = 0.5, on new seeds. {findings.seeds_note(fresh.rows)}"
+show_table(findings.accuracy_table(fresh.rows), caption, fresh)
+
+# %% [markdown]
 # So on this set the networks barely learn the shapes, and most of their accuracy at $s = 0.98$
 # comes from the concepts. That holds even for the standard model, which never sees a concept label.
 # The concepts are *drawn in the image*, so any network can use them; the labels only say where to
@@ -163,6 +181,25 @@ show_figure(
     five,
 )
 bullets(*(findings.tally(five.rows, HYBRIDS, rival) for rival in ("standard", "cbm")))
+
+# %% [markdown]
+# The standard model's score varies a lot from seed to seed. So here too we fixed a new sample, of
+# ten seeds, to compare it with the hybrids.
+
+
+# %% tags=["definitions"]
+@hcbm.experiment("five_fresh")
+def fewer_on_new_seeds(plan):
+    for seed, p, size in product(range(5, 15), [10, 15, 21], SIZES):
+        best = plan.recorded("search").winners(["standard", *HYBRIDS], classes=p)
+        plan.sweep(shapes(p, 5), best, size, seed, classes=p, concepts=5, signal=0.98)
+
+
+# %% tags=["remove-input"]
+fresh = hcbm.recorded("five_fresh")
+means = fresh.rows.groupby(["model", "size", "seed"], sort=False)["accuracy"].mean().reset_index()
+caption = f"Test accuracy in percent, as a mean of the three sets. {findings.seeds_note(means)}"
+show_table(findings.accuracy_table(means.assign(status="complete")), caption, fresh)
 
 # %% [markdown]
 # Against the plain background the networks do learn the shapes: with 15 and 21 classes, the
