@@ -96,8 +96,8 @@ show_source(fooled)
 # ## The experiment
 #
 # We train a CBM with a learning rate of 0.005 and dropout of 0.2, and use the authors' settings:
-# $\alpha = 0.0005$, $\beta = -0.1$ and $\gamma = 0.1$, or 0.05 with 21 classes. (They print
-# $\alpha = 0.001$, on a pixel scale that is [twice ours](../book/method.md).) By default
+# $\alpha = 0.0005$, $\beta = -0.1$ and $\gamma = 0.1$, or 0.05 with 21 classes, as in their
+# runs. (They print $\alpha = 0.001$, on a pixel scale [twice ours](../book/method.md).) By default
 # $\epsilon = 0.4$, or 102 of a pixel's 255 levels, with at most 800 steps. Images that the model
 # already gets wrong are left out.
 
@@ -176,7 +176,9 @@ if pairs := saved_pairs(found["masked"]):
             ax.set(xticks=[], yticks=[], ylabel=name if ax in axes[:, 0] else None)
         column[0].set_title(f"SSIM {ssim:.2f}")
     median = np.median([ssim for *_, ssim in pairs])
-    caption = f"{len(drawn)} of the {len(pairs)} saved successes, whose median is {median:.2f}."
+    caption = (
+        f"{len(drawn)} of the {len(pairs)} saved successes, whose median SSIM is {median:.2f}."
+    )
     show_figure(figure, "Pairs drawn at random", caption)
 
 # %% [markdown]
@@ -236,7 +238,7 @@ for (grid, line), (title, trials) in zip(axes, style.panels(search.rows).items()
 show_figure(
     style.with_legend(figure),
     "The search for Algorithm 1's settings",
-    "One model for each set, with β = −0.3 on the grid. Each of 200 images is half a point.",
+    "One model for each set, with β = −0.3 on the grid. Each setting gets the same 200 images.",
     search,
 )
 bullets(*winners)

@@ -240,6 +240,8 @@ say(findings.concept_quality(kinds["Soft bottleneck"], about["mpo_all_absent"]))
 # ResNet-18 dates from 2015. DINOv2 {cite:p}`oquab2023` is a vision transformer that learned from
 # 142 million images without labels, and its frozen features tell birds apart far better. We train
 # the five models on each backbone, with the same untuned settings, on few images and on all.
+# On ResNet-18 the standard model scores less with these than with its tuned settings, so the leads
+# below may be overstated.
 
 # %% tags=["definitions"]
 BACKBONES = {"ResNet-18": "resnet18.a1_in1k", "DINOv2": "facebook/dinov2-small"}

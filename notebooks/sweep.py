@@ -238,7 +238,7 @@ changed = best[~best["key"].isin(full.rows["key"])].drop_duplicates(["classes", 
 counts = changed["model"].value_counts()
 say(
     f"Each model has {len(CLASSES) * len(SIZES)} combinations of a set and a size. A challenger "
-    f"wins in this many: {', '.join(f'{style.name(m)}, {counts.get(m, 0)}' for m in MODELS[:-1])}."
+    f"wins {', '.join(f'{counts.get(m, 0)} for {style.name(m)}' for m in MODELS[:-1])}."
 )
 show_figure(
     plots.advantage_by_size(style.panels(best, "classes", "{} classes"), HYBRIDS, "standard"),
@@ -292,6 +292,8 @@ show_table(
 )
 
 # %% [markdown]
+# Both intervals end very near zero, so any lead on this set is small.
+#
 # ## What to take away
 #
 # - Judge a gap by its paired interval, and not by which mean is higher. Among many intervals some

@@ -143,8 +143,8 @@ for n, useless in runs.query("signal == 0.5").groupby("size"):
     bullets(*(findings.comparison(useless, model, "standard") for model in HYBRIDS))
 
 # %% [markdown]
-# Five seeds cannot say whether useless concepts cost the hybrids anything. So we fixed a new sample
-# of 24 seeds at $s = 0.5$, and ran it once.
+# Five seeds leave most of these gaps unclear. So we fixed a new sample of 24 seeds at $s = 0.5$,
+# and ran it once.
 
 
 # %% tags=["definitions"]

@@ -178,7 +178,9 @@ SHAPES = Setting("ConceptShapes with nine concepts", OWN, "tuned at one size, no
 RETUNED = Setting(SHAPES.scope, OWN, "searched at one size, then checked against defaults at each")
 FIVE = Setting("ConceptShapes with five concepts", OWN, "two sizes, tuned for nine concepts")
 WEAKENED = Setting(
-    "ConceptShapes with 10 classes and five concepts", STAND_IN, "nine concepts, tuned at s = 0.98"
+    "ConceptShapes with 10 classes and, by its caption, five concepts",
+    STAND_IN,
+    "nine concepts, as the authors' own runs used, and tuned at s = 0.98",
 )
 
 FULL_SWEEP = Place("sweep", "At full scale", ["data_efficiency"])
@@ -223,6 +225,8 @@ def on_accuracy():
                 runs = with_settings_of(rows_of("scarce_fresh"), runs)
             yield effect(f"{c} classes{rule}", lead(runs, rival, classes=c, size=FEW), above=0)
 
+    new = with_settings_of(rows_of("scarce_fresh"), best)
+    both_samples = (lead(runs, "standard", classes=15, size=FEW) for runs in (best, new))
     yield Claim(
         "Hybrids beat the standard model when data is scarce",
         "abstract and §5.1",
@@ -231,7 +235,7 @@ def on_accuracy():
         "chosen by validation accuracy, or where a row says so, by the paper's rule.",
         [
             *by_set("standard", fresh=[15]),
-            effect("the three sets", lead(best, "standard", size=FEW), above=0, kind=POOLED),
+            effect("15 classes, old and new seeds", pd.concat(both_samples), above=0, kind=POOLED),
             *(
                 effect(f"blood cells on {name}, size 25", lead(runs, "standard"), **aside)
                 for name, runs in select(rows_of("backbones_wbcatt"), size=25).groupby("features")
@@ -242,8 +246,11 @@ def on_accuracy():
             replace(BASELINE, tables=[*BASELINE.tables, "scarce_fresh"]),
             Place("wbcatt", "And on better features?", ["backbones_wbcatt"]),
         ],
-        note="The first ten seeds left 15 classes open, so its rows are from a new sample.",
-        settle="more seeds",
+        note="Only one deciding row is open, and narrowly. The first ten seeds left 15 classes "
+        f"open, so those rows are from a new sample. We read *scarce* as size {FEW}, on every set. "
+        "The paper counts all its sizes as small, and on that reading the claim holds: see "
+        "*Hybrids generally do best on ConceptShapes*.",
+        settle="a still larger sample with 15 classes",
     )
     yield Claim(
         "Hybrids beat the CBM when data is scarce",
@@ -262,6 +269,7 @@ def on_accuracy():
         "mean of the three sets.",
         [effect(f"Three sets{r}", early(runs) - late(runs), above=0) for r, runs in rules.items()],
         see=[FULL_SWEEP, BASELINE],
+        note="It holds by the paper's rule, which handicaps the standard model at small sizes.",
         settle="more seeds",
     )
     yield Claim(
@@ -291,7 +299,8 @@ def on_accuracy():
         "Their lead at size 5, in points.",
         under_each(fresh),
         see=[BIRD_SWEEP, Place("cub", BASELINE.heading, ["cub_scarce_fresh"])],
-        note="The first three seeds left this open, so these rows are from a new sample.",
+        note="The first three seeds left this open, so these rows are from a new sample. The "
+        "hybrids differ a lot, and the chapter shows each one.",
         settle="more seeds",
     )
     yield Claim(
@@ -321,7 +330,7 @@ def on_variations():
         see=[replace(weaker[0], tables=["useless_fresh"])],
         note="The first five seeds left this open, so these rows are from a new sample. "
         f"On average, {some_of(behind, len(HYBRIDS))} hybrids trail at both sizes.",
-        settle="more seeds, on five concepts, with every model tuned at s = 0.5",
+        settle="more seeds, with every model tuned at s = 0.5",
     )
     yield Claim(
         "Hybrids give useless concepts little weight",
@@ -413,6 +422,8 @@ def on_concepts():
     best = extreme(
         "min", [by_seed(errors, "errors", model=m, bottleneck="soft") for m in CONCEPT_MODELS]
     )
+    soft = select(birds, model=CONCEPT_MODELS, bottleneck="soft")
+    with_error = soft.groupby("model")["mpo_1"].mean()
     yield Claim(
         "CUB's concepts are predicted about as well as by random guessing",
         "§5.2",
@@ -422,9 +433,10 @@ def on_concepts():
         [effect("All the images", best, above=90)],
         see=[BIRD_CONCEPTS],
         note="CUB's concepts are fixed by the class, so fewer classes may make them easier. Only "
-        "a run on all 200 can confirm or refute the paper.",
+        "a run on all 200 can confirm or refute the paper. Its wider point, that the concepts are "
+        f"not learned properly, has support here: {span(with_error)} of the images, depending on "
+        "the model, have at least one wrong concept.",
     )
-    soft = select(birds, model=CONCEPT_MODELS, bottleneck="soft")
     many = by_seed(soft.assign(many=soft["mpo"].str[15 - 1]), "many")
     yield Claim(
         "About half of CUB's images have 15 or more wrong concepts",
@@ -513,6 +525,7 @@ def on_the_attack():
         "the 256 levels of a saved file.",
         [effect(title, rate, above=10) for title, rate in rates.items()],
         see=shown("attack_table") + more,
+        note="The paper's tuned models give 35.5% with 10 classes, and 26.6% with 21.",
     )
     yield Claim(
         "The attack succeeds on a substantial share of CUB images",
@@ -535,8 +548,8 @@ def on_the_attack():
         "Its success rate minus PGD's on the same model, in points.",
         [effect(title, gain, above=0) for title, gain in gains.items()],
         see=shown("attack_table") + more,
-        note="The paper reports a lead of 4.1 points on each set, with no interval. That is above "
-        "both of our intervals, so if there is a lead here, it is smaller than the paper's.",
+        note="We find a lead with 21 classes, and no clear lead with 10. Both are below the "
+        "paper's 4.1 points, but its models were tuned and ours are not.",
         settle="more models with 10 classes, where the sign changes from one to the next",
     )
     yield Claim(
@@ -768,11 +781,13 @@ def on_saliency():
         note=f"This is easy to meet: on CUB even a uniform map has {uniform['CUB']:.0%} inside.",
     )
     yield Claim(
-        "Concepts correspond to nothing semantically meaningful in the image",
+        "A concept's map hardly favours its own part",
         "abstract, §4 and §5",
         setting,
-        "The percentage of a concept's map that lies on its own part, minus the percentage of "
-        "other concepts' maps that lies on that part, in points.",
+        "The paper says that concepts correspond to nothing semantically meaningful, because a "
+        "wing's map covers the whole bird. We test only that observation. The effect is the "
+        "percentage of a concept's map that lies on its own part, minus the percentage of other "
+        "concepts' maps that lies on that part, in points.",
         [effect(f"CUB, {m}", own_part(m), below=NOT_MUCH) for m in models]
         + [replace(e, kind=EXTENSION) for e in for_both(learned, ", against untrained", NOT_MUCH)],
         see=[Place("saliency", "The part, or the whole bird?", ["saliency_parts_cub"]), *places],
@@ -813,6 +828,7 @@ def best_network(runs):
 
 def on_less_data():
     ours, paper = rows_of("efficient"), select(retuned(CANDIDATES)[0], size=MANY)
+    ours = ours.query("classes != 10 or seed >= 5")  # the first five left that set open
     hybrid = {classes: by_seed(ours, classes=classes, model="cbm_res") for classes in CLASSES}
     effects = []
     for classes in CLASSES:
@@ -823,7 +839,8 @@ def on_less_data():
         )
     augmented = select(rows_of("efficient_training"), size=MANY)
     for classes in CLASSES:
-        gap = hybrid[classes] - by_seed(augmented, classes=classes)
+        first = by_seed(rows_of("efficient"), classes=classes, model="cbm_res")
+        gap = first - by_seed(augmented, classes=classes)
         title = f"{classes} classes, against CBM-Res with our training"
         effects.append(effect(title, gap, above=-NO_WORSE, kind=EXTENSION))
     shapes = Setting(SHAPES.scope, OURS)
@@ -836,8 +853,9 @@ def on_less_data():
         "rival's settings are chosen by validation accuracy, like the standard model's above.",
         effects,
         see=[*main, Place("efficient", "The training, or the network?", ["efficient_training"])],
-        note="The recipe changes both the network and its training. The last three rows ask "
-        "another question: is our network alone worth five times the images? They do not show it.",
+        note="The first row is from a new sample. The recipe changes both the network and its "
+        "training. The last three rows ask another question: is our network alone worth five "
+        "times the images? They do not show it, and we do not claim it.",
         settle="more seeds with 10 classes",
     )
     yield Claim(
@@ -849,15 +867,17 @@ def on_less_data():
         see=main,
         note="We set this target before we developed the recipe.",
     )
-    authors = select(rows_of("efficient_authors"), model="cbm_res")
+    authors = select(rows_of("efficient_authors"), model="cbm_res").query("seed >= 5")
     gap = by_seed(authors, training="efficient") - by_seed(authors, training="paper", size=MANY)
     yield Claim(
-        "A fifth is enough on the authors' own images",
+        "A fifth comes within one point on the authors' own images",
         "ours",
         Setting("a sample from their generator", OURS),
         f"Its CBM-Res at size {FEW}, minus the paper's at {MANY} (trained on ours), in points.",
         [effect("10 classes", gap, above=-NO_WORSE)],
         see=[Place("efficient", "On other images", ["efficient_authors"])],
+        note="The first five seeds left this open, so the row is from a new sample. Our model is "
+        "a little worse on average, although its rival never trained on the authors' images.",
         settle="more seeds, and enough of their images to train both models on",
     )
     cells = select(rows_of("efficient_wbcatt"), model="cbm_res")
@@ -880,7 +900,8 @@ def on_less_data():
             for c in CLASSES
         ],
         see=[Place("efficient", "What do the concepts add?", ["efficient"])],
-        note="The two differ in their heads too, so the lead may not all come from the concepts.",
+        note="The first row is from a new sample. The two differ in their heads too, so the lead "
+        "may not all come from the concepts.",
         settle="more seeds",
     )
 
@@ -997,20 +1018,22 @@ efficient = by_seed(rows_of("efficient"), model="standard") - by_seed(few, model
 say(
     "**Do concepts save images?** Averaged over the sweeps, the hybrids lead the standard "
     f"model by {lead(shapes, 'standard').mean():.1f} points on ConceptShapes, and by "
-    f"{lead(birds, 'standard').mean():.1f} on 50 classes of CUB. With only {FEW} images a class, "
-    f"their lead on ConceptShapes is {lead(few, 'standard').mean():.1f} points. A better network "
-    "and better training, the [efficient recipe](efficient.ipynb), raise the standard model's "
-    f"accuracy at that size by {efficient.mean():.1f} points, with no concepts at all."
+    f"{lead(birds, 'standard').mean():.1f} on 50 classes of CUB. With {FEW} images a class, a "
+    "better network and better training, the [efficient recipe](efficient.ipynb), raise the "
+    f"standard model's accuracy on the shapes by {efficient.mean():.1f} points, with no concepts."
 )
 joint = select(style.panels(rows_of("reliance"))["21 classes, 5 concepts"], model="joint")
 attacked = select(rows_of("attack_models"), method="planned")
+budgets = select(rows_of("attack_ceiling"), method="planned")
+small = attacks.rate(budgets[(255 * budgets["epsilon"]).round() == UNSEEN], "success").mean
 soft, hard = select(attacked, model="cbm"), select(attacked, model=["cbm_hard", "hard"])
 say(
     "**Are the concepts the model's reasons?** Where the concepts alone allow "
     f"{joint['ceiling'].iloc[0]:.0%}, one concept bottleneck model (CBM) [scores](leakage.ipynb) "
     f"{joint['accuracy'].mean():.0%}, so it uses more than its concepts. When pixels may change a "
     "lot, [our version](planned.ipynb) of Opsahl and Antun's attack alters a CBM's class, and none "
-    f"of its concepts, on {attacks.rate(soft, 'after_rounding').mean:.0%} of the images. If the "
+    f"of its concepts, on {attacks.rate(soft, 'after_rounding').mean:.0%} of the shapes. With "
+    f"changes of at most {UNSEEN} of 255 levels, it does so on {small:.0%} of one set. If the "
     f"concepts are rounded to yes or no, {span(hard['safe'] / hard['attacked'])} of the images are "
     "proved safe from such an attack."
 )
@@ -1020,8 +1043,8 @@ say(
 #
 # Each claim links to its details. The **evidence** is of three kinds:
 #
-# - **The paper's setting** is its own data and models. Only this can show that a claim *does not
-#   hold*.
+# - **The paper's setting** is our rebuild of its data and models, with any departures in brackets.
+#   Only this can show that a claim *does not hold*.
 # - **A stand-in** is a substitute for a setting that we could not run, such as 50 of CUB's 200
 #   classes. If its result goes against the claim, the verdict is *differs in a stand-in*.
 # - **Our extension** uses data or a measure that the paper never used. We show it beside the claim,
@@ -1063,8 +1086,9 @@ show_overview(claims["efficient"])
 #
 # - An effect **holds** if its whole interval is inside the range.
 # - It **does not hold** if the whole interval is outside.
-# - Where a paper reports a large lead, and our interval includes zero and stays within 2 points of
-#   zero, there is **no large difference**. The row gives the limit.
+# - Where a paper reports a large lead, as for the cost of rounding to the CBM, and our interval
+#   includes zero and stays within 2 points of zero, there is **no large difference**. The row gives
+#   the limit. The hybrids' reported leads are small, so this rule cannot settle them.
 # - Otherwise it is **inconclusive**. That is not evidence that the claim is false.
 #
 # A claim gets the verdict of its worst effect. Rows marked *our extension* do not count, and say
@@ -1088,7 +1112,8 @@ say(f"There are {len(effects)} effects, and each interval is at {level:.1%}.")
 #   attack and Margeloiu et al. were written after we had seen the results. So were the three kinds
 #   of evidence, *no large difference*, and the rows with a stronger rival.
 # - Some verdicts were open after our first experiments, so we ran more seeds, models or images for
-#   them. Each new sample's size and test were fixed before it ran.
+#   them. Each new sample's size and test were fixed before it ran. New seeds are judged
+#   without the old ones, for the papers' claims and for ours.
 # - The efficient recipe is ours, and [we tried many](efficient.ipynb) before we settled on it. We
 #   chose it on more validation images than a subset holds, and one earlier version was also scored
 #   on the test sets.
