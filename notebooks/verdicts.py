@@ -537,7 +537,8 @@ def on_the_attack():
             for title, (masked, _) in birds.items()
         ],
         see=shown("attack_cub"),
-        note=f"{undone}. The paper makes no claim about saved images.",
+        note=f"{undone}. The paper makes no claim about saved images. At 224 pixels a first 32 "
+        "birds left this open, so we fixed a sample of 160, which includes them.",
         settle="more birds at 224 pixels",
     )
     gains = {t: rates[t] - by_seed(rows, "rate", method="pgd") for t, rows in shapes.items()}
@@ -598,6 +599,8 @@ def on_the_attack():
         "show the one whose interval reaches highest.",
         effects,
         see=[Place("attack", more[0].heading, ["attack_betas"])],
+        note="We chose this test after seeing the two models with seed 0. The model with seed 1 is "
+        "a new sample.",
         settle="more images",
     )
 
