@@ -381,8 +381,8 @@ sentences = [
 for title, rows in style.panels(betas.rows).items():
     won = np.hstack([[*line["won"]] for _, line in rows.groupby("seed")]).astype(int)
     sentences.append(
-        f"With {title}, β decides the outcome for {np.ptp(won, axis=0).sum()} of the "
-        f"{won.shape[1]} images."
+        f"With {title}, {np.ptp(won, axis=0).sum()} of the {won.shape[1]} images are fooled at "
+        "some values of β and not at others."
     )
 bullets(*sentences)
 

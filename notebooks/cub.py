@@ -174,9 +174,13 @@ def at_three_rates(plan, data):
 # %% tags=["remove-input"]
 best, sources = findings.retuned(findings.CUB_CANDIDATES)
 best = best[best["model"] != "oracle"]
-caption = f"Test accuracy in percent, with every model at its best. {findings.seeds_note(best)}"
+caption = (
+    f"Test accuracy in percent, with settings chosen on validation. {findings.seeds_note(best)}"
+)
 show_table(findings.accuracy_table(best), caption, sources)
 bullets(*(findings.tally(best, HYBRIDS, rival) for rival in ("standard", "cbm")))
+lead = findings.by_seed(best, model=HYBRIDS) - findings.by_seed(best, model="standard")
+say(f"Over all the sizes, the three hybrids lead the standard model by {lead.mean():.1f} points.")
 
 # %% [markdown]
 # Three seeds say little about the smallest size, where the result depends most on which birds are
@@ -230,18 +234,21 @@ show_figure(
     results,
 )
 say(findings.concept_quality(kinds["Soft bottleneck"], about["mpo_all_absent"]))
+curves = findings.select(kinds["Soft bottleneck"], model=["cbm", *HYBRIDS])["mpo"]
+many = curves.str[15 - 1].astype(float).fillna(0)  # a curve may stop where it reaches zero
+say(
+    f"On average, {many.mean():.1%} of our images have 15 or more wrong concepts. The paper, with "
+    "all 200 classes, finds about half, and judges that to be about as good as guessing."
+)
 
 # %% [markdown]
-# The paper, with all 200 classes, finds 15 or more wrong concepts on about half of the images, and
-# judges that to be about as good as guessing.
-#
 # ## Do concepts still help on better features?
 #
 # ResNet-18 dates from 2015. DINOv2 {cite:p}`oquab2023` is a vision transformer that learned from
 # 142 million images without labels, and its frozen features tell birds apart far better. We train
 # the five models on each backbone, with the same untuned settings, on few images and on all.
-# On ResNet-18 the standard model scores less with these than with its tuned settings, so the leads
-# below may be overstated.
+# Without tuning, the standard model loses accuracy on ResNet-18, so the leads below may be
+# overstated.
 
 # %% tags=["definitions"]
 BACKBONES = {"ResNet-18": "resnet18.a1_in1k", "DINOv2": "facebook/dinov2-small"}

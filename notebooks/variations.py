@@ -204,8 +204,8 @@ show_table(findings.accuracy_table(means.assign(status="complete")), caption, fr
 # %% [markdown]
 # Against the plain background the networks do learn the shapes: with 15 and 21 classes, the
 # standard model and the hybrids beat the oracle at size 250. A CBM that clearly beats the oracle
-# must *leak*, by passing more than its concepts through the bottleneck. Ours did so at $s = 0.5$,
-# and a [later chapter](leakage.ipynb) finds larger leaks.
+# must *leak*, by passing more than its concepts through the bottleneck. Our CBM beats the oracle
+# at $s = 0.5$ in the first figure, and a [later chapter](leakage.ipynb) finds larger leaks.
 #
 # ## Rounded concepts
 #

@@ -55,6 +55,7 @@ DIFFERS, SMALL = "Differs in a stand-in", "No large difference"
 MARKS = {HOLDS: "✓", FAILS: "✗", DIFFERS: "≠", SMALL: "≈", OPEN: "?", UNTESTED: "–"}
 OWN, STAND_IN, OURS = "The paper's setting", "A stand-in", "Our own experiment"
 ASIDES = EXTENSION, POOLED = "Our extension", "Pooled afterwards"  # shown, but decide nothing
+PAPERS_RULE = ", the paper's rule"  # ends the title of an effect with the paper's tuning
 FALSE_SHARE = 0.05
 NO_WORSE, NOT_MUCH = 1.0, 2.0  # points that count as no loss, and as little change
 
@@ -125,6 +126,10 @@ class Claim:
             if kind not in ASIDES:
                 found.add(SMALL if each.bound(level) else verdict)
         return next((v for v in (FAILS, DIFFERS, OPEN, SMALL, HOLDS) if v in found), UNTESTED)
+
+    def holds_only_by_the_papers_rule(self, level):
+        theirs = [each for each in self.effects if each.title.endswith(PAPERS_RULE)]
+        return replace(self, effects=theirs).verdict(level) == HOLDS != self.verdict(level)
 
 
 def adjusted_level(effects):
@@ -198,9 +203,9 @@ def lead(table, rival, **where):
     return by_seed(table, model=HYBRIDS, **where) - by_seed(table, model=rival, **where)
 
 
-def number(value):
+def number(value, extra=0):
     digits = 1 if abs(value) >= 1 else 3 if 0 < abs(value) < 0.005 else 2
-    return f"{value:.{digits}f}".replace("-", "−")
+    return f"{value:.{digits + extra}f}".replace("-", "−")
 
 
 def some_of(count, total):
@@ -215,9 +220,9 @@ def extreme(kind, series):
 def on_accuracy():
     shapes, birds = rows_of("data_efficiency"), select(rows_of("cub"), bottleneck="soft")
     best, _ = retuned(CANDIDATES)
-    bird_rules = {"": retuned(CUB_CANDIDATES)[0], ", the paper's rule": birds}
+    bird_rules = {"": retuned(CUB_CANDIDATES)[0], PAPERS_RULE: birds}
     bird_places = [BIRD_SWEEP, Place("cub", BASELINE.heading, CUB_CANDIDATES[1:])]
-    rules, aside = {"": best, ", the paper's rule": shapes}, {"above": 0, "kind": EXTENSION}
+    rules, aside = {"": best, PAPERS_RULE: shapes}, {"above": 0, "kind": EXTENSION}
 
     def by_set(rival, fresh=()):
         for (rule, runs), c in product(rules.items(), CLASSES):
@@ -228,7 +233,7 @@ def on_accuracy():
     new = with_settings_of(rows_of("scarce_fresh"), best)
     both_samples = (lead(runs, "standard", classes=15, size=FEW) for runs in (best, new))
     yield Claim(
-        "Hybrids beat the standard model when data is scarce",
+        "Hybrids beat the standard model on every set when data is scarcest",
         "abstract and §5.1",
         RETUNED,
         f"The hybrids' lead in accuracy at size {FEW}, in points. Every model's settings are "
@@ -247,9 +252,9 @@ def on_accuracy():
             Place("wbcatt", "And on better features?", ["backbones_wbcatt"]),
         ],
         note="Only one deciding row is open, and narrowly. The first ten seeds left 15 classes "
-        f"open, so those rows are from a new sample. We read *scarce* as size {FEW}, on every set. "
-        "The paper counts all its sizes as small, and on that reading the claim holds: see "
-        "*Hybrids generally do best on ConceptShapes*.",
+        f"open, so those rows are from a new sample. Size {FEW} on every set is our strict "
+        "reading. The paper counts all its sizes as small, and on that reading the claim holds: "
+        "see *Hybrids generally do best on ConceptShapes*.",
         settle="a still larger sample with 15 classes",
     )
     yield Claim(
@@ -356,6 +361,7 @@ def on_variations():
         see=fewer,
     )
     narrowing = lead(nine, "standard") - lead(five, "standard")
+    new_lead = lead(rows_of("five_fresh"), "standard").mean()
     yield Claim(
         "With five concepts the hybrids' lead narrows a little",
         "§A.2",
@@ -363,6 +369,9 @@ def on_variations():
         "Their lead over the standard model with nine concepts, minus that with five, in points.",
         [effect("Mean of the three sets", narrowing, above=0)],
         see=fewer,
+        note="The next claim's new sample was not planned for this test, but points against a "
+        f"narrowing. Its lead is {number(new_lead)} points, and the lead with nine concepts is "
+        f"{number(lead(nine, 'standard').mean())}.",
         settle="many more seeds, since the claimed change is small beside this interval",
     )
     yield Claim(
@@ -846,19 +855,22 @@ def on_less_data():
         gap = first - by_seed(augmented, classes=classes)
         title = f"{classes} classes, against CBM-Res with our training"
         effects.append(effect(title, gap, above=-NO_WORSE, kind=EXTENSION))
+    against_res = (hybrid[10] - by_seed(paper, classes=10, model="cbm_res")).mean()
     shapes = Setting(SHAPES.scope, OURS)
-    main = [Place("efficient", "Against the paper's networks", ["efficient", "data_efficiency"])]
+    main = [Place("efficient", "Against the paper's networks", ["efficient", *CANDIDATES])]
     yield Claim(
-        "The efficient recipe needs a fifth of the images that the paper's models do",
+        "With a fifth of the images, the efficient recipe loses at most one point",
         "ours",
         shapes,
         f"Its CBM-Res at size {FEW}, minus the paper's best model at {MANY}, in points. That "
-        "rival's settings are chosen by validation accuracy, like the standard model's above.",
+        "rival and its settings are chosen by validation accuracy.",
         effects,
         see=[*main, Place("efficient", "The training, or the network?", ["efficient_training"])],
-        note="The first row is from a new sample. The recipe changes both the network and its "
-        "training. The last three rows ask another question: is our network alone worth five "
-        "times the images? They do not show it, and we do not claim it.",
+        note="The first row is from a new sample, and is close: against the paper's CBM-Res, which "
+        f"scores higher on the test set, the effect would be {number(against_res)}. The recipe "
+        "changes both the network and its training. The last three rows ask another question: is "
+        "our network alone worth five times the images? They do not show it, and we do not claim "
+        "it.",
         settle="more seeds with 10 classes",
     )
     yield Claim(
@@ -939,6 +951,12 @@ def marked(verdict):
     return f"{MARKS[verdict]}\N{NO-BREAK SPACE}{verdict}"
 
 
+def conclusion(claim):
+    """The verdict, and whether it differs when the models are tuned as the paper tuned them."""
+    aside = " with our tuning, and holds with the paper's"
+    return marked(claim.verdict(level)) + aside * claim.holds_only_by_the_papers_rule(level)
+
+
 def say_table(header, rows):
     """A table whose cells are Markdown."""
     say("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]))
@@ -952,7 +970,7 @@ def show_overview(some):
         [
             f'<a href="#{slug(c.statement)}">{c.statement}</a>',
             c.setting.kind,
-            marked(c.verdict(level)),
+            conclusion(c),
         ]
         for c in some
     )
@@ -970,7 +988,10 @@ def row_of(each, kind):
         result = marked(DIFFERS)
     elif kind in ASIDES:
         result = {HOLDS: "Met", FAILS: "Not met", OPEN: OPEN}[each.verdict(level)]
-    interval = unbroken(f"({number(low)} to") + f" {number(high)})"
+    # An end that would read the same as its limit gets another digit.
+    at_limits = {number(at) for at in limits.values()}
+    low, high = (number(end, extra=number(end) in at_limits) for end in (low, high))
+    interval = unbroken(f"({low} to") + f" {high})"
     label = f"*{kind}:* " * (kind in ASIDES)
     return [label + case, f"**{number(mean)}** {interval}", needs.replace("-", "−"), result]
 
@@ -994,7 +1015,7 @@ def show_claims(group):
         ]
         say(
             f'<span class="claim" id="{slug(claim.statement)}">**{claim.statement}.** '
-            f"{marked(verdict)}.</span>"
+            f"{conclusion(claim)}.</span>"
         )
         say(f"<small>{' '.join(about)}</small>")
         say(claim.test)
@@ -1021,24 +1042,25 @@ efficient = by_seed(rows_of("efficient"), model="standard") - by_seed(few, model
 say(
     "**Do concepts save images?** Averaged over the sweeps, the hybrids lead the standard "
     f"model by {lead(shapes, 'standard').mean():.1f} points on ConceptShapes, and by "
-    f"{lead(birds, 'standard').mean():.1f} on 50 classes of CUB. With {FEW} images a class, a "
-    "better network and better training, the [efficient recipe](efficient.ipynb), raise the "
-    f"standard model's accuracy on the shapes by {efficient.mean():.1f} points, with no concepts."
+    f"{lead(birds, 'standard').mean():.1f} on 50 classes of CUB. Our "
+    "[efficient recipe](efficient.ipynb) is a better network with better training. On the shapes, "
+    f"with {FEW} images a class and no concepts, it raises the standard model's accuracy by "
+    f"{efficient.mean():.1f} points."
 )
 joint = select(style.panels(rows_of("reliance"))["21 classes, 5 concepts"], model="joint")
 attacked = select(rows_of("attack_models"), method="planned")
 budgets = select(rows_of("attack_ceiling"), method="planned")
 small = attacks.rate(budgets[(255 * budgets["epsilon"]).round() == UNSEEN], "success").mean
-soft, hard = select(attacked, model="cbm"), select(attacked, model=["cbm_hard", "hard"])
+soft = select(attacked, model="cbm")
 say(
     "**Are the concepts the model's reasons?** Where the concepts alone allow "
     f"{joint['ceiling'].iloc[0]:.0%}, one concept bottleneck model (CBM) [scores](leakage.ipynb) "
     f"{joint['accuracy'].mean():.0%}, so it uses more than its concepts. When pixels may change a "
     "lot, [our version](planned.ipynb) of Opsahl and Antun's attack alters a CBM's class, and none "
     f"of its concepts, on {attacks.rate(soft, 'after_rounding').mean:.0%} of the shapes. With "
-    f"changes of at most {UNSEEN} of 255 levels, it does so on {small:.0%} of one set. If the "
-    f"concepts are rounded to yes or no, {span(hard['safe'] / hard['attacked'])} of the images are "
-    "proved safe from such an attack."
+    f"changes of at most {UNSEEN} of 255 levels, it does so on {small:.0%} of one set. A CBM "
+    "whose concepts are rounded to yes or no cannot be fooled in this way, because the same "
+    "concepts always give the same class."
 )
 
 # %% [markdown]
@@ -1096,10 +1118,9 @@ show_overview(claims["efficient"])
 #
 # A claim gets the verdict of its worst effect. Rows marked *our extension* do not count, and say
 # only whether the range is met. Nor does a row marked *pooled afterwards*: it is a mean that we
-# took later, and it cannot overrule a test of each set that we had fixed beforehand. Where we had
-# fixed no test, such a mean does decide, and the claim says that we chose it late. Where a paper
-# uses a word like *substantial*, the threshold that we chose is in the table, so you can apply your
-# own.
+# took later, and it cannot overrule a test of each set that we had fixed beforehand. If we had
+# planned no test, a mean that we chose later decides, and we say so. Where a paper uses a word like
+# *substantial*, the threshold that we chose is in the table, so you can apply your own.
 #
 # With so many intervals, some would miss by chance. So we widen them all by the rule of
 # {cite:t}`benjamini2005`, which aims for this: of the intervals that settle an effect, at most 5%

@@ -55,8 +55,9 @@ def test_the_findings_are_those_of_the_recorded_tables(page):
         f"and {on_parts(False):.1%} of the other",
         f"fools {fooled(64):.0%} of the images if a pixel may move by 64",
         f"and {fooled(8):.0%} if by 8",
-        f"one level fools {birds['after_rounding'].sum() / birds['attacked'].sum():.0%}",
-        f"In {len(cost)} cases it costs at most {100 * cost.max():.1f} points",
+        f"one level fools {span(birds['after_rounding'] / birds['attacked'])}",
+        f"In {len(cost)} experiments, the list lowers mean accuracy by "
+        f"at most {100 * cost.max():.1f} points",
         f"In four of them, {span(certified.iloc[2:])} of the explanations",
         f"only {certified.iloc[0]:.0%} and {certified.iloc[1]:.0%}",
     ]

@@ -1,3 +1,4 @@
+import json
 import math
 import re
 from functools import partial
@@ -53,6 +54,18 @@ def test_an_effect_is_settled_only_by_its_whole_interval(fixed, low, high, verdi
     assert fixed(low, high, above=-1, below=1).verdict(0.95) == verdict
 
 
+def test_the_papers_tuning_is_named_only_where_it_changes_the_verdict(rules, fixed):
+    holds, unsure = fixed(1, 2, above=0), fixed(-1, 1, above=0)
+
+    def named(ours, theirs):
+        effects = [ours, rules.replace(theirs, title=rules.PAPERS_RULE)]
+        claim = rules.Claim("", "", rules.Setting("", rules.OWN), "", effects)
+        return claim.holds_only_by_the_papers_rule(0.95)
+
+    assert named(unsure, holds)
+    assert not any([named(holds, holds), named(unsure, unsure), named(holds, unsure)])
+
+
 def test_a_claim_is_as_good_as_its_worst_effect(judge, fixed):
     holds, unsure, fails = (fixed(*ends, above=0) for ends in [(1, 2), (-1, 1), (-2, -1)])
     cases = [[holds, holds], [holds, unsure], [holds, unsure, fails], []]
@@ -106,6 +119,8 @@ def test_every_tested_claim_links_to_a_section_and_its_tables(rules):
         assert claim.see or not claim.effects, claim.statement
         for place in claim.see:
             text = (ROOT / "notebooks" / f"{place.chapter}.py").read_text("utf-8")
+            for name in ("CANDIDATES", "CUB_CANDIDATES"):
+                text = text.replace(f"findings.{name}", json.dumps(getattr(findings, name)))
             assert place.heading in re.findall("^# ##+ (.*)", text, re.MULTILINE)
             assert all(f'"{table}"' in text for table in place.tables), place
 
