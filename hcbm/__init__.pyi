@@ -1,5 +1,6 @@
 """The public names. Each is imported on first use, since PyTorch alone takes seconds."""
 
+from .analysis.intervals import best_on_validation as best_on_validation
 from .analysis.intervals import paired_difference as paired_difference
 from .analysis.intervals import summarise as summarise
 from .analysis.metrics import bayes_ceiling as bayes_ceiling

@@ -39,13 +39,10 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import torch
 import torch.nn.functional as F
 
 import hcbm
 from hcbm.analysis.locality import pointing, share_inside
-from hcbm.analysis.saliency import combine
-from hcbm.experiments.regions import framed_masks
 from hcbm.report import findings, maps, plots, style
 from hcbm.report.page import save_tables, say, show_figure, show_source, show_table
 from hcbm.report.parameters import read_parameters
@@ -242,26 +239,18 @@ def shrunk(values):
     return (99 * values / values.quantile(0.995)).nan_to_num().clamp(max=99).round().int().tolist()
 
 
-def marks_of(model, data, row):
-    """The y and x of each MARKED part in a shrunk map, or -1 where it is out of view."""
-    points = replace(data.train.regions, concept_names=MARKED, radius=0.01)
-    masks = framed_masks(model, points, row, torch.arange(len(MARKED)))
-    places = [mask.nonzero()[0] * SIDE // len(mask) if mask.any() else (-1, -1) for mask in masks]
-    return [int(number) for place in places for number in place]
-
-
 @hcbm.experiment("saliency_maps_cub")
 def maps_of_birds(plan, data):
     def draw(attribute):
         runs = train(data, None, 0, backbone="resnet18.a1_in1k", lr=0.001)
         bird = maps.example(runs, data, runs["joint"].schema.groups[attribute], steps=16)
-        about = {"right": bird.right, "marks": marks_of(runs["joint"].model, data, bird.row)}
-        about["region"] = shrunk(bird.regions.any(dim=0))
+        marks = maps.marks(runs["joint"], data, bird.row, MARKED, SIDE)
+        about = {"right": bird.right, "marks": marks, "region": shrunk(bird.regions.any(dim=0))}
         return pd.DataFrame(
             {"model": name, "method": method, "key": runs[name].key, **about}
-            | {"map": shrunk(combine(members, bird.logits[name], "softmax"))}
+            | {"map": shrunk(bird.combined(name, method, "softmax"))}
             for name in runs
-            for method, members in bird.maps[name].items()
+            for method in maps.METHODS
         )
 
     for attribute in PARTS:

@@ -196,7 +196,8 @@ bullets(*(findings.tally(full.rows, HYBRIDS, rival) for rival in ("standard", "c
 
 # %% tags=["definitions"]
 SHAPES = {"concepts": 9, "signal": 0.98}
-FIRST_SEEDS = [0, 1]
+FIRST_SEEDS, EACH = [0, 1], ["classes", "size", "model"]
+ROUNDS = ["data_efficiency", "untuned_standard", "challengers", "finalists"]
 
 
 def challengers_of(search, p):
@@ -205,6 +206,12 @@ def challengers_of(search, p):
     others = [recipe for recipe in winners.values() if recipe != winners[p]]
     defaults = [hcbm.Recipe(model) for model in MODELS if model != "oracle"]
     return {str(recipe): recipe for recipe in defaults + others}
+
+
+def runs_in(plan, tables):
+    """Where two tables hold a run of the same recipe and seed, the first counts."""
+    runs = pd.concat(plan.recorded(name).rows for name in tables)
+    return runs.drop_duplicates([*EACH, "recipe", "seed"])
 
 
 @hcbm.experiment("untuned_standard")
@@ -223,17 +230,17 @@ def first_round(plan):
 
 @hcbm.experiment("finalists")
 def second_round(plan):
-    runs = pd.concat(plan.recorded(name).rows for name in findings.CANDIDATES[:-1])
-    ahead = findings.best_on_validation(findings.select(runs, seed=FIRST_SEEDS))
+    runs = runs_in(plan, ROUNDS[:-1])
+    ahead = hcbm.best_on_validation(runs[runs["seed"].isin(FIRST_SEEDS)], by=EACH)
     for p, size, name in ahead[["classes", "size", "recipe"]].drop_duplicates().to_numpy():
-        done = findings.select(runs, classes=p, size=size, recipe=name)["seed"]
+        done = runs["seed"][(runs[["classes", "size", "recipe"]] == [p, size, name]).all(axis=1)]
         if seeds := sorted({*SEEDS} - {*done}):
             recipe = challengers_of(plan.recorded("search"), p)[name]
             plan.sweep(shapes(p), recipe, size, seeds, classes=p, **SHAPES)
 
 
 # %% tags=["remove-input"]
-best, sources = findings.retuned(findings.CANDIDATES)
+best, sources = findings.retuned(ROUNDS)
 changed = best[~best["key"].isin(full.rows["key"])].drop_duplicates(["classes", "size", "model"])
 counts = changed["model"].value_counts()
 say(
@@ -274,8 +281,8 @@ def on_new_seeds(plan):
     search, models = plan.recorded("search"), ["standard", *HYBRIDS]
     papers = {str(r): r for r in search.winners(models, classes=15).values()}
     known = challengers_of(search, 15) | papers
-    runs = pd.concat(plan.recorded(name).rows for name in findings.CANDIDATES)
-    ours = findings.select(findings.best_on_validation(runs), classes=15, size=50, model=models)
+    runs = runs_in(plan, ROUNDS).query("classes == 15 and size == 50")
+    ours = hcbm.best_on_validation(runs[runs["model"].isin(models)])
     for seed, name in product(range(10, 40), sorted({*papers, *ours["recipe"]})):
         plan.sweep(shapes(15), known[name], 50, seed, classes=15, **SHAPES)
 

@@ -91,6 +91,26 @@ def paired_difference(
     return summarise(pairs, "difference", by=["size"])
 
 
+def best_on_validation(
+    table: pd.DataFrame, by: str | Sequence[str] = ("model", "size")
+) -> pd.DataFrame:
+    """A sweep's rows for the recipe with the highest mean validation accuracy, in each group.
+
+    The columns in ``by`` make the groups. A recipe with fewer finished seeds than another is passed
+    over, and a tie goes to the first.
+    """
+    if "val_accuracy" not in table:
+        raise ValueError("The table has no val_accuracy column. It needs a sweep over classes.")
+    keys = [one_of("Each of by", name, list(table.columns)) for name in listed("by", by)]
+    runs = table.drop_duplicates([*keys, "recipe", "seed"], ignore_index=True)
+    if "key" in table and len(_each_run_once(table, [*keys, "recipe", "seed"])) > len(runs):
+        raise ValueError("A recipe has several runs with one seed. Add what differs to by.")
+    scores = runs.groupby([*keys, "recipe"], sort=False)["val_accuracy"].agg(["count", "mean"])
+    ranked = scores.round(9).sort_values(["count", "mean"], ascending=False).reset_index()
+    best = runs.merge(ranked.drop_duplicates(keys)[[*keys, "recipe"]])
+    return runs[keys].drop_duplicates().merge(best)  # in the table's order
+
+
 def _metric(table: pd.DataFrame, metric: str | None) -> str:
     usual = "rmse" if "rmse" in table else "accuracy"
     return one_of("metric", metric or usual, list(table.columns))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from hcbm.analysis.intervals import paired_difference, t_interval
+from hcbm.analysis.intervals import best_on_validation, paired_difference, t_interval
 from hcbm.experiments.recorded import Results, recorded
 from hcbm.report.page import bullets, show_table
 from hcbm.report.style import label, name
@@ -62,24 +62,14 @@ def by_seed(
     return scale * values.mean()[values.count() == values.count().max()]
 
 
-def best_on_validation(runs: pd.DataFrame) -> pd.DataFrame:
-    """For each set, size and model, the runs of the recipe with the best validation accuracy.
-
-    A recipe with fewer seeds than another is passed over, and a tie goes to the first.
-    """
-    cell = [column for column in ("classes", "size", "model") if column in runs]
-    runs = runs.drop_duplicates([*cell, "recipe", "seed"], ignore_index=True)
-    scores = runs.groupby([*cell, "recipe"], sort=False)["val_accuracy"].agg(["count", "mean"])
-    ranked = scores.round(9).sort_values(["count", "mean"], ascending=False).reset_index()
-    best = runs.merge(ranked.drop_duplicates(cell)[[*cell, "recipe"]])
-    return runs[cell].drop_duplicates().merge(best)  # in the order of the first table
-
-
 def retuned(names: Sequence[str]) -> tuple[pd.DataFrame, list[Results]]:
     """A recorded sweep with every soft model at its best settings, and the tables it comes from."""
     tables = [recorded(name) for name in names]
     runs = pd.concat(table.rows for table in tables)
-    return best_on_validation(runs[runs["bottleneck"] != "hard"]), tables
+    by = [column for column in ("classes", "size", "model") if column in runs]
+    # Two tables may each hold a run of one recipe and seed. The first counts.
+    runs = runs[runs["bottleneck"] != "hard"].drop_duplicates([*by, "recipe", "seed"])
+    return best_on_validation(runs, by), tables
 
 
 def with_settings_of(runs: pd.DataFrame, chosen: pd.DataFrame) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hcbm.analysis.evidence import concept_model
 from hcbm.analysis.saliency import combine, saliency
+from hcbm.data.cub.parts import PartRegions
 from hcbm.data.dataset import Dataset
 from hcbm.data.subsets import draw_subset
 from hcbm.experiments.attacks import framed
@@ -47,6 +48,10 @@ class Example:
     logits: dict[str, Tensor]  # by model: g
     maps: dict[str, dict[str, Tensor]]  # by model and method: g x H x W
 
+    def combined(self, model: str, method: str, how: str) -> Tensor:
+        """One map for all g concepts."""
+        return combine(self.maps[model][method], self.logits[model], how)
+
 
 @torch.no_grad()
 def example(
@@ -79,6 +84,16 @@ def example(
     }
     names = [data.concept_names[column] for column in columns]
     return Example(row, image[0], names, region, right, logits, maps)
+
+
+def marks(run: Run, data: Dataset, row: int, parts: Sequence[str], side: int) -> list[int]:
+    """The y and x of each part of a training bird, in a map of this side; -1 if out of view."""
+    assert isinstance(data.train.regions, PartRegions)
+    points = replace(data.train.regions, concept_names=parts, radius=0.01)
+    model = concept_model(run.model, "Saliency")
+    masks = framed_masks(model, points, row, torch.arange(len(parts)))
+    places = [mask.nonzero()[0] * side // len(mask) if mask.any() else (-1, -1) for mask in masks]
+    return [int(number) for place in places for number in place]
 
 
 def by_concept(examples: Sequence[Example], model: str) -> Figure:
@@ -147,10 +162,8 @@ def per_seed(table: pd.DataFrame) -> pd.DataFrame:
 def _group(example: Example, choices: Mapping[str, tuple[str, str]]) -> Figure:
     rows = []
     for title, (model, method) in choices.items():
-        maps, logits = example.maps[model][method], example.logits[model]
-        rows.append(
-            (title, example, [*maps, *(combine(maps, logits, h) for h in ("mean", "softmax"))])
-        )
+        combined = (example.combined(model, method, how) for how in ("mean", "softmax"))
+        rows.append((title, example, [*example.maps[model][method], *combined]))
     members = [member.rpartition(": ")[2] for member in example.names]
     return _grid(rows, [*members, "Mean", "Softmax-weighted"])
 

@@ -91,3 +91,14 @@ def test_a_recalls_interval_allows_for_both_the_test_set_and_the_seeds():
         covered.append([low < 0.75 < high, seeds_low < 0.75 < seeds_high])
     both, seeds_only = np.mean(covered, axis=0)
     assert seeds_only < 0.8 < 0.95 <= both < 1
+
+
+def test_choosing_on_validation_does_not_mix_two_data_sets():
+    table = pd.DataFrame(
+        {"data": [*"aabb"], "recipe": [*"xyxy"], "val_accuracy": [0.9, 0.1, 0.1, 0.9]}
+    ).assign(model="cbm", size=50, seed=0, key=[*"1234"])
+    with pytest.raises(ValueError, match="several runs with one seed"):
+        hcbm.best_on_validation(table)
+    assert hcbm.best_on_validation(table, by="data")["key"].tolist() == ["1", "4"]
+    with pytest.raises(ValueError, match="no val_accuracy column"):
+        hcbm.best_on_validation(table.drop(columns="val_accuracy"))

@@ -60,7 +60,7 @@ def test_settings_are_chosen_by_validation_accuracy_at_each_size():
         tried("defaults", 250, [0.9, 0.9], [0.9, 0.9]),  # a tie
         tried("one seed", 50, [1.0], [1.0]),
     ]
-    best = findings.best_on_validation(pd.concat(candidates))
+    best = hcbm.best_on_validation(pd.concat(candidates))
     expected = [[50, "defaults", 0], [50, "defaults", 1], [250, "winner", 0], [250, "winner", 1]]
     assert best[["size", "recipe", "seed"]].to_numpy().tolist() == expected
 

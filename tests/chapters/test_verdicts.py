@@ -119,8 +119,7 @@ def test_every_tested_claim_links_to_a_section_and_its_tables(rules):
         assert claim.see or not claim.effects, claim.statement
         for place in claim.see:
             text = (ROOT / "notebooks" / f"{place.chapter}.py").read_text("utf-8")
-            for name in ("CANDIDATES", "CUB_CANDIDATES"):
-                text = text.replace(f"findings.{name}", json.dumps(getattr(findings, name)))
+            text = text.replace("findings.CANDIDATES", json.dumps(findings.CANDIDATES))
             assert place.heading in re.findall("^# ##+ (.*)", text, re.MULTILINE)
             assert all(f'"{table}"' in text for table in place.tables), place
 

@@ -83,8 +83,8 @@ def test_the_wheel_builds_the_smoke_book_in_an_empty_folder(tmp_path):
         assert len(captions) == figures
         alts = re.findall(r'<img alt="([^"]*)" src="../_images/', page)
         assert len(set(alts)) == figures
-        if script.stem == "sweep":  # one of its cells shows two figures
-            assert sum("advantage" in alt for alt in alts) == 2
+        if script.stem == "sweep":  # one of these shares its cell with another figure
+            assert sum("advantage" in alt for alt in alts) == 3
         assert all(re.search("Computed by this build|A recorded result", c) for c in captions)
         assert not re.search(r"<(script|link)[^>]*(src|href)=\"(https?:)?//", page)
         assert not re.search(
@@ -134,7 +134,7 @@ def test_an_installed_package_builds_a_site_that_serves_what_a_reader_needs(tmp_
         "_toc.yml": "{format: jb-book, root: book/index, parts: [{chapters: "
         "[{file: notebooks/tiny}, {file: book/manual/parameters}]}]}",
         "book/index.md": "# Tiny",
-        "book/manual/parameters.md": "# Parameters",
+        "book/manual/parameters.md": "# Parameters\n\n## Recorded results",
         "book/scores.csv": "accuracy\n0.909\n",
         "notebooks/tiny.py": TINY_CHAPTER,
     }
@@ -218,4 +218,7 @@ def test_the_cub_chapter_runs_on_the_data(tmp_path, shared):
     assert result.returncode == 0, result.stderr
     text = text_of(tmp_path / "out.ipynb")
     assert "2 of CUB's 200 classes" in text
-    assert set(re.findall(r"recorded result, from `(\w+)", text)) == {"backbones_cub"}
+    # The main figures are computed. Only the checks on the baseline and backbones stay recorded.
+    assert re.search(r"\*\*MPO on CUB.*Computed by this build", text)
+    recorded = {"cub", "cub_challengers", "cub_scarce_fresh", "backbones_cub"}
+    assert set(re.findall(r"results/(\w+)\.csv", text)) == recorded
