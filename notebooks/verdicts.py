@@ -988,9 +988,9 @@ def row_of(each, kind):
         result = marked(DIFFERS)
     elif kind in ASIDES:
         result = {HOLDS: "Met", FAILS: "Not met", OPEN: OPEN}[each.verdict(level)]
-    # An end that would read the same as its limit gets another digit.
+    # An end that would read the same as its limit gets more digits.
     at_limits = {number(at) for at in limits.values()}
-    low, high = (number(end, extra=number(end) in at_limits) for end in (low, high))
+    low, high = (number(end, extra=2 * (number(end) in at_limits)) for end in (low, high))
     interval = unbroken(f"({low} to") + f" {high})"
     label = f"*{kind}:* " * (kind in ASIDES)
     return [label + case, f"**{number(mean)}** {interval}", needs.replace("-", "−"), result]
