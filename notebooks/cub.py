@@ -179,7 +179,7 @@ caption = (
 )
 show_table(findings.accuracy_table(best), caption, sources)
 bullets(*(findings.tally(best, HYBRIDS, rival) for rival in ("standard", "cbm")))
-lead = findings.by_seed(best, model=HYBRIDS) - findings.by_seed(best, model="standard")
+lead = findings.lead(best, "standard")
 say(f"Over all the sizes, the three hybrids lead the standard model by {lead.mean():.1f} points.")
 
 # %% [markdown]
@@ -234,8 +234,7 @@ show_figure(
     results,
 )
 say(findings.concept_quality(kinds["Soft bottleneck"], about["mpo_all_absent"]))
-curves = findings.select(kinds["Soft bottleneck"], model=["cbm", *HYBRIDS])["mpo"]
-many = curves.str[15 - 1].astype(float).fillna(0)  # a curve may stop where it reaches zero
+many = findings.mpo_at(kinds["Soft bottleneck"], 15)
 say(
     f"On average, {many.mean():.1%} of our images have 15 or more wrong concepts. The paper, with "
     "all 200 classes, finds about half, and judges that to be about as good as guessing."

@@ -31,7 +31,7 @@ device = None  # cpu or cuda; by default a GPU when there is one
 out = None  # a folder for this chapter's tables and figures
 
 # %%
-from functools import cache, partial
+from functools import cache
 from itertools import product
 
 import pandas as pd
@@ -259,8 +259,8 @@ rows = []
 for p, (rule, runs) in product(CLASSES, {"The paper's": full.rows, "Ours": best}.items()):
     row = {"Set": f"{p} classes", "Rule": rule}
     for size in SIZES:
-        at = partial(findings.by_seed, runs, scale=1, classes=p, size=size)
-        row[f"Size {size}"] = findings.estimate(at(model=HYBRIDS) - at(model="standard"))
+        lead = findings.lead(runs, "standard", scale=1, classes=p, size=size)
+        row[f"Size {size}"] = findings.estimate(lead)
     rows.append(row)
 show_table(
     pd.DataFrame(rows),
@@ -290,8 +290,8 @@ def on_new_seeds(plan):
 # %% tags=["remove-input"]
 fresh, rows = hcbm.recorded("scarce_fresh"), []
 for rule, runs in {"The paper's": full.rows, "Ours": best}.items():
-    at = partial(findings.by_seed, findings.with_settings_of(fresh.rows, runs), scale=1)
-    rows.append({"Rule": rule, "Lead": findings.estimate(at(model=HYBRIDS) - at(model="standard"))})
+    lead = findings.lead(findings.with_settings_of(fresh.rows, runs), "standard", scale=1)
+    rows.append({"Rule": rule, "Lead": findings.estimate(lead)})
 show_table(
     pd.DataFrame(rows),
     f"The same lead on new seeds, with 15 classes at size 50. {findings.seeds_note(fresh.rows)}",

@@ -127,12 +127,7 @@ show_figure(
     "The same runs, paired by seed. Above the line, the hybrid is ahead.",
     weakened,
 )
-leads = pd.Series(
-    {
-        s: (findings.by_seed(rows, model=HYBRIDS) - findings.by_seed(rows, model="standard")).mean()
-        for s, rows in runs.groupby("signal")
-    }
-)
+leads = pd.Series({s: findings.lead(rows, "standard").mean() for s, rows in runs.groupby("signal")})
 say(
     f"Over both sizes, the hybrids' lead peaks at s = {leads.idxmax():g}, where it is "
     f"{leads.max():.1f} points. At s = 1 it is {leads[1.0]:.1f}."

@@ -37,6 +37,8 @@ from hcbm.report.findings import (
     CANDIDATES,
     CUB_CANDIDATES,
     by_seed,
+    lead,
+    mpo_at,
     retuned,
     select,
     span,
@@ -196,11 +198,6 @@ BIRD_CONCEPTS = Place("cub", "Are the concepts learned?", ["cub"])
 
 def rows_of(table):
     return hcbm.recorded(table).rows
-
-
-def lead(table, rival, **where):
-    """The three hybrids' mean accuracy minus a rival's, paired by seed."""
-    return by_seed(table, model=HYBRIDS, **where) - by_seed(table, model=rival, **where)
 
 
 def number(value, extra=0):
@@ -446,7 +443,7 @@ def on_concepts():
         f"not learned properly, has support here: {span(with_error)} of the images, depending on "
         "the model, have at least one wrong concept.",
     )
-    many = by_seed(soft.assign(many=soft["mpo"].str[15 - 1]), "many")
+    many = by_seed(soft.assign(many=mpo_at(soft, 15)), "many")
     yield Claim(
         "About half of CUB's images have 15 or more wrong concepts",
         "§5.2 and Figure 6",

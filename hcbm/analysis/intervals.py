@@ -62,7 +62,7 @@ def summarise(
     """
     metric = _metric(table, metric)
     usual = [column for column in ("model", "recipe", "size") if column in table]
-    keys = [one_of("Each of by", name, list(table.columns)) for name in listed("by", by or usual)]
+    keys = _columns(table, by or usual)
     table = _each_run_once(table, keys)
     rows = []
     for values, group in table.assign(diverged=_diverged(table)).groupby(keys, sort=False):
@@ -101,7 +101,7 @@ def best_on_validation(
     """
     if "val_accuracy" not in table:
         raise ValueError("The table has no val_accuracy column. It needs a sweep over classes.")
-    keys = [one_of("Each of by", name, list(table.columns)) for name in listed("by", by)]
+    keys = _columns(table, by)
     runs = table.drop_duplicates([*keys, "recipe", "seed"], ignore_index=True)
     if "key" in table and len(_each_run_once(table, [*keys, "recipe", "seed"])) > len(runs):
         raise ValueError("A recipe has several runs with one seed. Add what differs to by.")
@@ -109,6 +109,10 @@ def best_on_validation(
     ranked = scores.round(9).sort_values(["count", "mean"], ascending=False).reset_index()
     best = runs.merge(ranked.drop_duplicates(keys)[[*keys, "recipe"]])
     return runs[keys].drop_duplicates().merge(best)  # in the table's order
+
+
+def _columns(table: pd.DataFrame, by: str | Sequence[str]) -> list[str]:
+    return [one_of("Each of by", name, list(table.columns)) for name in listed("by", by)]
 
 
 def _metric(table: pd.DataFrame, metric: str | None) -> str:

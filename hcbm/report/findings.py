@@ -62,6 +62,18 @@ def by_seed(
     return scale * values.mean()[values.count() == values.count().max()]
 
 
+def lead(table: pd.DataFrame, rival: str, **where: Any) -> "pd.Series[float]":
+    """The three hybrids' mean accuracy minus a rival's, paired by seed."""
+    hybrids = by_seed(table, model=["cbm_res", "cbm_skip", "scm"], **where)
+    return hybrids - by_seed(table, model=rival, **where)
+
+
+def mpo_at(table: pd.DataFrame, wrong: int) -> "pd.Series[float]":
+    """Each run's share of images with at least this many wrong concepts, if it has a curve."""
+    # A recorded curve is cut where it reaches zero.
+    return table["mpo"].map(lambda curve: sum(curve[wrong - 1 : wrong]), na_action="ignore")
+
+
 def retuned(names: Sequence[str]) -> tuple[pd.DataFrame, list[Results]]:
     """A recorded sweep with every soft model at its best settings, and the tables it comes from."""
     tables = [recorded(name) for name in names]

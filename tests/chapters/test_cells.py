@@ -107,3 +107,12 @@ def test_tuning_searches_at_no_size_one_size_or_each(
     assert len(list(store.glob("searches/*"))) == searches
     assert table["recipe"].str.contains("lr=").sum() == (2 if searches else 0)
     assert len(table) == 4
+
+
+def test_a_cut_mpo_curve_reads_as_zero_and_a_missing_one_as_missing():
+    table = pd.DataFrame({"mpo": [[0.5, 0.25, 0.1], [0.5], None]})
+    assert findings.mpo_at(table, 2).fillna(-1).tolist() == [0.25, 0, -1]
+
+
+def test_the_sweep_chapter_chooses_among_the_tables_that_the_verdicts_do(chapter):
+    assert chapter("sweep").ROUNDS == findings.CANDIDATES
