@@ -852,7 +852,8 @@ def on_less_data():
         gap = first - by_seed(augmented, classes=classes)
         title = f"{classes} classes, against CBM-Res with our training"
         effects.append(effect(title, gap, above=-NO_WORSE, kind=EXTENSION))
-    against_res = (hybrid[10] - by_seed(paper, classes=10, model="cbm_res")).mean()
+    against_res = effect("", hybrid[10] - by_seed(paper, classes=10, model="cbm_res"))
+    mean, low, high = map(number, against_res.interval(0.95))
     shapes = Setting(SHAPES.scope, OURS)
     main = [Place("efficient", "Against the paper's networks", ["efficient", *CANDIDATES])]
     yield Claim(
@@ -864,10 +865,10 @@ def on_less_data():
         effects,
         see=[*main, Place("efficient", "The training, or the network?", ["efficient_training"])],
         note="The first row is from a new sample, and is close: against the paper's CBM-Res, which "
-        f"scores higher on the test set, the effect would be {number(against_res)}. The recipe "
-        "changes both the network and its training. The last three rows ask another question: is "
-        "our network alone worth five times the images? They do not show it, and we do not claim "
-        "it.",
+        f"scores higher on the test set, the effect would be {mean} (95% interval {low} to "
+        f"{high}), and so inconclusive. The recipe changes both the network and its training. The "
+        "last three rows ask another question: is our network alone worth five times the images? "
+        "They do not show it, and we do not claim it.",
         settle="more seeds with 10 classes",
     )
     yield Claim(
