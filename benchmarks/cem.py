@@ -23,8 +23,8 @@ import hcbm
 from hcbm.analysis.evidence import Cases
 from hcbm.data.dataset import Dataset
 from hcbm.data.schema import Schema
-from hcbm.experiments.measure import gather
 from hcbm.models.backbone import Features, Sizes
+from hcbm.runs.measure import gather
 from hcbm.training.assembly import assemble
 
 WIDTH, BATCH, CONCEPT_WEIGHT, RATE = 16, 32, 10, 0.001

@@ -13,7 +13,7 @@ import torch
 from measure import measure, measure_sweep
 
 import hcbm
-from hcbm.data.export import export
+from hcbm.sources.export import export
 from hcbm.support.machine import cores, hardware
 
 # Multiplications and additions in one image's forward pass, and in its dense backward pass.

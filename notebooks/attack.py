@@ -43,9 +43,9 @@ from skimage.metrics import structural_similarity
 import hcbm
 from hcbm.attacks.masked import concept_mask
 from hcbm.attacks.success import fooled
+from hcbm.book.parameters import read_parameters
 from hcbm.report import attacks, findings, pictures, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 by_profile = {
     "smoke": {"images": 8, "steps": 20, "size": 20},

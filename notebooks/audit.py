@@ -25,8 +25,8 @@ out = None  # a folder for this chapter's tables and figures
 
 # %%
 import hcbm
-from hcbm.experiments.origin import data_of
-from hcbm.report.parameters import read_parameters
+from hcbm.book.parameters import read_parameters
+from hcbm.runs.origin import data_of
 
 unset = {"quick": {"size": None, "epochs": None, "seeds": None}}
 settings = read_parameters(

@@ -28,10 +28,10 @@ import numpy as np
 import pandas as pd
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.models.embeddings import CEM
 from hcbm.report import attacks, findings, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 settings = read_parameters("beyond", profile, cub=cub, wbcatt=wbcatt, device=device, out=out)
 

@@ -38,10 +38,10 @@ from PIL import Image
 from torch import nn
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.models.shortlist import ShortList
 from hcbm.report import findings, style
 from hcbm.report.page import PAGE, bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 by_profile = {"smoke": {"images": 8}, "quick": {"images": 48}, "paper": {"images": 1024}}
 settings = read_parameters(

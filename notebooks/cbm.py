@@ -34,10 +34,10 @@ import pandas as pd
 import seaborn as sns
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.models.architectures import CBM
 from hcbm.report import diagrams, findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source
-from hcbm.report.parameters import read_parameters
 
 settings = read_parameters(
     "cbm", profile, size=size, seeds=seeds, classes=classes, concepts=concepts, signal=signal,

@@ -32,10 +32,10 @@ import seaborn as sns
 import torch
 
 import hcbm
-from hcbm.data.shapes.raster import paint, signed_distance
+from hcbm.book.parameters import read_parameters
 from hcbm.report import pictures, style
 from hcbm.report.page import save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
+from hcbm.sources.shapes.raster import paint, signed_distance
 
 settings = read_parameters(
     "concept_shapes", profile, classes=classes, concepts=concepts, signal=signal,

@@ -31,9 +31,9 @@ out = None  # a folder for this chapter's tables and figures
 import pandas as pd
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_table
-from hcbm.report.parameters import read_parameters
 
 full = {"cub_sizes": [5, 10, 15, 20, 25, "all"], "seeds": 3}
 by_profile = {

@@ -38,10 +38,10 @@ import pandas as pd
 import torch
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.models.deep import Block
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 usual_epochs = hcbm.Recipe.efficient("cbm_res").epochs
 by_profile = {

@@ -33,10 +33,10 @@ out = None  # a folder for this chapter's tables and figures
 import pandas as pd
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.models.architectures import CBMRes, CBMSkip
 from hcbm.report import diagrams, findings, plots
 from hcbm.report.page import bullets, save_tables, show_figure, show_source
-from hcbm.report.parameters import read_parameters
 
 settings = read_parameters(
     "hybrids", profile, size=size, seeds=seeds, classes=classes, concepts=concepts,

@@ -34,10 +34,10 @@ import pandas as pd
 
 import hcbm
 from hcbm.analysis.leakage import sis
+from hcbm.book.parameters import read_parameters
 from hcbm.models.layers import true_logits
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 by_profile = {
     "smoke": {"seeds": 1},

@@ -32,9 +32,9 @@ import pandas as pd
 import torch
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.report import findings, plots, style
 from hcbm.report.page import save_tables, say, show_figure, show_source
-from hcbm.report.parameters import read_parameters
 
 by_profile = {"smoke": {"size": 20}, "quick": {"size": 100}, "paper": {"size": 250}}
 settings = read_parameters(

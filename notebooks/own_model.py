@@ -33,9 +33,9 @@ import torch
 from torch import nn
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_table
-from hcbm.report.parameters import read_parameters
 
 by_profile = {"smoke": {"images": 4}, "quick": {"images": 20}, "paper": {"images": 200}}
 settings = read_parameters(

@@ -41,9 +41,9 @@ import torch.nn.functional as F
 
 import hcbm
 from hcbm.attacks.certify import verdict
+from hcbm.book.parameters import read_parameters
 from hcbm.report import attacks, findings, pictures, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 by_profile = {
     "smoke": {"images": 8, "steps": 20, "size": 20},

@@ -37,9 +37,9 @@ import seaborn as sns
 import torch
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, show_figure, show_table
-from hcbm.report.parameters import read_parameters
 
 by_profile = {
     "smoke": {"graded_size": 50, "single_concepts": 1, "seeds": 1},

@@ -43,9 +43,9 @@ import torch.nn.functional as F
 
 import hcbm
 from hcbm.analysis.locality import pointing, share_inside
+from hcbm.book.parameters import read_parameters
 from hcbm.report import findings, maps, plots, style
 from hcbm.report.page import save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 by_profile = {
     "smoke": {"images": 1, "seeds": 1, "cub_classes": 10},

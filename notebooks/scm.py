@@ -31,10 +31,10 @@ out = None  # a folder for this chapter's tables and figures
 import pandas as pd
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.models.architectures import SCM
 from hcbm.report import diagrams, findings, plots
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 settings = read_parameters(
     "scm", profile, size=size, seeds=seeds, classes=classes, concepts=concepts, signal=signal,

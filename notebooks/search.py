@@ -40,10 +40,10 @@ import pandas as pd
 import seaborn as sns
 
 import hcbm
-from hcbm.experiments.spaces import preset
+from hcbm.book.parameters import read_parameters
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
+from hcbm.sweeps.spaces import preset
 
 by_profile = {
     "smoke": {"models": ["standard", "cbm"], "trials": 3},

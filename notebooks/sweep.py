@@ -37,10 +37,10 @@ from itertools import product
 import pandas as pd
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.data.subsets import draw_subset
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
-from hcbm.report.parameters import read_parameters
 
 by_profile = {"paper": {"tuning": "each"}}
 settings = read_parameters(

@@ -32,9 +32,9 @@ from itertools import product
 import pandas as pd
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_table
-from hcbm.report.parameters import read_parameters
 
 brief = {"seeds": 1, "models": ["standard", "cbm", "cbm_res"]}
 whole = {"models": [*brief["models"], "cbm_skip", "scm"]}

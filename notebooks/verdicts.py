@@ -32,6 +32,7 @@ import pandas as pd
 from scipy.stats import binomtest
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.report import attacks, style
 from hcbm.report.findings import (
     CANDIDATES,
@@ -46,7 +47,6 @@ from hcbm.report.findings import (
     with_settings_of,
 )
 from hcbm.report.page import save_tables, say, show_source
-from hcbm.report.parameters import read_parameters
 
 settings = read_parameters("verdicts", profile, out=out)
 

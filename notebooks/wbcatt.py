@@ -39,9 +39,9 @@ from dataclasses import replace
 import pandas as pd
 
 import hcbm
+from hcbm.book.parameters import read_parameters
 from hcbm.report import findings, pictures, plots
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_table, show_text
-from hcbm.report.parameters import read_parameters
 
 full = {"wbcatt_size": 100, "seeds": 3}
 by_profile = {"smoke": {"wbcatt_size": 5, "seeds": 1}, "quick": full, "paper": full}

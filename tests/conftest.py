@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 import hcbm
-from hcbm.data.shapes.generate import concept_shapes
-from hcbm.experiments.experiment import definitions
+from hcbm.book.experiment import definitions
+from hcbm.sources.shapes.generate import concept_shapes
+from hcbm.sweeps import runner
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
@@ -51,3 +52,16 @@ def fitted(shapes, tmp_path_factory):
             return hcbm.fit(shapes, hcbm.Recipe(model, **usual | fields))
 
     return fit
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The jobs that this process has trained."""
+    jobs, train = [], runner.train
+
+    def counted(problem, group, *arguments):
+        jobs.extend(group)
+        return train(problem, group, *arguments)
+
+    monkeypatch.setattr(runner, "train", counted)
+    return jobs

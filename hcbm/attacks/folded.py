@@ -17,8 +17,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from hcbm.kernels import dispatch
-from hcbm.models.identity import code_of
 from hcbm.models.pretrained import STAGE_GRIDS, TimmBackbone
+from hcbm.support.identity import code_of
 from hcbm.support.machine import torch_threads
 
 aten = torch.ops.aten

@@ -13,9 +13,9 @@ import yaml
 
 import hcbm
 from hcbm.data.dataset import Dataset
-from hcbm.data.export import check_empty
-from hcbm.data.export import export as export_data
-from hcbm.data.tables.options import LISTS
+from hcbm.sources.export import check_empty
+from hcbm.sources.export import export as export_data
+from hcbm.sources.tables.options import LISTS
 from hcbm.support.checks import listed, number, one_of
 from hcbm.support.files import check_file_can_be_written, check_folder_can_be_written
 from hcbm.support.text import csv_text, typed, write_csv
@@ -25,7 +25,7 @@ GENERATOR_OPTIONS = ("classes", "concepts", "signal", "per_class")
 
 
 def book(args: Namespace) -> None:
-    from hcbm.report.book import build
+    from hcbm.book.build import build
 
     parameters = dict(args.parameters)
     print(build(parameters.pop("profile", args.profile), parameters, args.out, args.source))
@@ -38,7 +38,7 @@ def shapes(args: Namespace) -> None:
 
 
 def download(args: Namespace) -> None:
-    from hcbm.data.cub.download import download_cub
+    from hcbm.sources.cub.download import download_cub
 
     archive = download_cub(args.out, args.url)
     print(
@@ -52,7 +52,7 @@ def download(args: Namespace) -> None:
 
 
 def inspect(args: Namespace) -> None:
-    from hcbm.data.inspection import describe
+    from hcbm.sources.inspection import describe
 
     print(describe(_data(args)))
 
@@ -102,8 +102,8 @@ def export(args: Namespace) -> None:
 
 def attack(args: Namespace) -> None:
     from hcbm.cli.attack_summary import summary
-    from hcbm.experiments.attack_files import TABLE, save_attack
-    from hcbm.experiments.origin import data_of
+    from hcbm.runs.attack_files import TABLE, save_attack
+    from hcbm.runs.origin import data_of
 
     run, count = hcbm.load_run(args.run), None if args.images == "all" else typed(args.images)
     options = _given(args, "method", "steps", "alpha", "beta", "gamma", "smallest", "device")
@@ -120,7 +120,7 @@ def attack(args: Namespace) -> None:
 
 
 def audit(args: Namespace) -> None:
-    from hcbm.experiments.origin import data_of
+    from hcbm.runs.origin import data_of
 
     _check_out(args.out)
     options = _given(args, "backbone", "weights")
@@ -132,8 +132,8 @@ def audit(args: Namespace) -> None:
 
 
 def record(args: Namespace) -> None:
-    from hcbm.experiments.experiment import find_experiment
-    from hcbm.experiments.recorded import record
+    from hcbm.book.experiment import find_experiment
+    from hcbm.book.record import record
 
     experiment = find_experiment(args.table)
     data = _data(args) if args.data or args.load else None
@@ -141,9 +141,9 @@ def record(args: Namespace) -> None:
 
 
 def verify(args: Namespace) -> None:
-    from hcbm.experiments.experiment import find_experiment
-    from hcbm.experiments.recorded import check_rows
-    from hcbm.experiments.verify import verify
+    from hcbm.book.experiment import find_experiment
+    from hcbm.book.record import check_rows
+    from hcbm.book.verify import verify
 
     experiment = find_experiment(args.table)
     data = _data(args) if args.data or args.load else None

@@ -1,1 +1,1 @@
-"""One data set type, and one reader or generator for each source."""
+"""The data set type, its images and subsets, and the checks that every source gets."""

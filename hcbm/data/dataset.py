@@ -13,6 +13,8 @@ from hcbm.support.files import digest, tensor_digest
 
 Rows = slice | Sequence[int] | Tensor
 SPLITS = ("train", "val", "test")
+SYMMETRIES = (None, "mirror", "all")
+UNEVEN = 1.5  # the largest class over the smallest, from which every class must count the same
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,15 @@ class Regions(Protocol):
     def masks(self, rows: Tensor) -> Tensor: ...
 
 
+@dataclass(frozen=True, eq=False)
+class _SomeRegions:
+    whole: Regions
+    rows: Tensor
+
+    def masks(self, rows: Tensor) -> Tensor:
+        return self.whole.masks(self.rows[rows])
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
     """The images of one split, with their targets (N) and concepts (N x k, NaN where missing)."""
@@ -46,6 +57,7 @@ class Split:
     targets: Tensor
     concepts: Tensor
     regions: Regions | None = None
+    groups: tuple[str, ...] | None = None  # images with one name, such as a patient's, go together
 
     def __post_init__(self) -> None:
         counts = len(self.pixels), len(self.targets), len(self.concepts)
@@ -75,6 +87,13 @@ class Split:
         if len({image.shape for image in images}) > 1:
             raise ValueError("These images differ in size; give size= to scale them to one.")
         return torch.stack(images).permute(0, 3, 1, 2) / 255
+
+    def take(self, rows: Tensor) -> "Split":
+        """The images with these row numbers, in that order."""
+        pixels = self.pixels[rows] if isinstance(self.pixels, Tensor) else self.pixels.take(rows)
+        regions = self.regions and _SomeRegions(self.regions, rows)
+        groups = self.groups and tuple(self.groups[row] for row in rows.tolist())
+        return Split(pixels, self.targets[rows], self.concepts[rows], regions, groups)
 
     def masks(self, rows: Rows = slice(None)) -> Tensor:
         """The pixels at which each concept shows: booleans, N x k x H x W."""
@@ -115,6 +134,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)  # how a reader understood the files
     source: dict[str, Any] | None = None  # the call that made it, so that a run can find it again
     warnings: list[str] = field(default_factory=list)  # what would quietly spoil a result
+    symmetry: str | None = None  # which flips and turns keep the labels; not in the fingerprint
 
     @property
     def concept_names(self) -> list[str]:
@@ -123,6 +143,12 @@ class Dataset:
     @property
     def regression(self) -> bool:
         return not self.class_names
+
+    @property
+    def uneven(self) -> bool:
+        """Whether plain accuracy would hide a rare class."""
+        counts = self.train.targets.unique(return_counts=True)[1]
+        return not self.regression and bool(counts.max() >= UNEVEN * counts.min())
 
     @property
     def features(self) -> int | None:
@@ -137,7 +163,7 @@ class Dataset:
     def with_concepts(self, columns: Sequence[int]) -> "Dataset":
         """The same images and targets, with only some of the concepts."""
         splits: dict[str, Any] = {
-            name: Split(split.pixels, split.targets, split.concepts[:, list(columns)])
+            name: replace(split, concepts=split.concepts[:, list(columns)], regions=None)
             for name, split in self.splits.items()
         }
         rates = None if self.concept_rates is None else self.concept_rates[:, list(columns)]

@@ -52,6 +52,7 @@ class CBM(WithTrunk):
     label = "CBM"
     has_side_channel = False
     ignores = ()
+    narrowest_head = 16  # with only a few units, all can start dead
 
     def __init__(self, design: Design) -> None:
         super().__init__(design)

@@ -94,6 +94,7 @@ class Model(nn.Module):
         accepts: For some fields of ``Recipe``, the only values that have a meaning for it. The
             first stands in for the field's default.
         random_interventions: Its default for that field.
+        narrowest_head: The least ``head_width`` that it gets by default.
         head_layers: The layers that the second stage of a sequential or independent run trains.
             By default, all that the concepts do not depend on.
         first_stage: A built-in model with the same ``read``, whose first stage it can share.
@@ -106,6 +107,7 @@ class Model(nn.Module):
     ignores: ClassVar[tuple[str, ...]] = ()
     accepts: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     random_interventions: ClassVar[float] = 0.0
+    narrowest_head: ClassVar[int] = 0
     head_layers: ClassVar[tuple[str, ...]] = ()
     first_stage: ClassVar[str | None] = None
 

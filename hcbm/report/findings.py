@@ -9,9 +9,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from hcbm.analysis.intervals import best_on_validation, paired_difference, t_interval
-from hcbm.experiments.recorded import Results, recorded
 from hcbm.report.page import bullets, show_table
 from hcbm.report.style import label, name
+from hcbm.store.tables import Results, recorded
 from hcbm.support.text import plain
 
 TUNING_NOTES = {

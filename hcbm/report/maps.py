@@ -13,15 +13,15 @@ from torch import Tensor
 
 from hcbm.analysis.evidence import concept_model
 from hcbm.analysis.saliency import combine, saliency
-from hcbm.data.cub.parts import PartRegions
 from hcbm.data.dataset import Dataset
 from hcbm.data.subsets import draw_subset
-from hcbm.experiments.attacks import framed
-from hcbm.experiments.regions import MASKING, framed_masks
-from hcbm.experiments.run import Run
 from hcbm.report.findings import span
 from hcbm.report.pictures import draw
 from hcbm.report.style import canvas, label
+from hcbm.runs.attacks import framed
+from hcbm.runs.regions import MASKING, framed_masks
+from hcbm.sources.cub.parts import PartRegions
+from hcbm.store.run import Run
 from hcbm.support.seeds import generator
 from hcbm.support.text import plain
 from hcbm.training.assembly import threads_for

@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from hcbm.experiments.recorded import Results
+from hcbm.store.tables import Results
 from hcbm.support.files import write_bytes
 from hcbm.support.text import fenced, plain, write_csv
 

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from hcbm.data.dataset import Dataset
-from hcbm.experiments.attacks import StoredAttack
 from hcbm.report.style import ACCENT, MUTED, canvas
+from hcbm.runs.attacks import StoredAttack
 
 
 def gallery(images: Tensor, titles: Sequence[str], columns: int = 5) -> Figure:

@@ -12,10 +12,10 @@ from hcbm.data.schema import Schema
 from hcbm.models.backbone import Backbone, Features, Sizes, SmallCNN, TrueConcepts
 from hcbm.models.base import Design, Encoding, Model
 from hcbm.models.deep import DeepCNN
-from hcbm.models.identity import Code, code_of
 from hcbm.models.layers import Bottleneck
 from hcbm.models.losses import Batch, ConceptLoss
 from hcbm.models.shortlist import ShortList
+from hcbm.support.identity import Code, code_of
 from hcbm.support.machine import torch_threads
 from hcbm.support.seeds import stream
 from hcbm.training.recipe import PAPER, Recipe
@@ -64,7 +64,8 @@ def assemble(
         sizes, module = (base, None) if isinstance(base, Sizes) else (base.sizes, base)
         if recipe.kind.reads == "stages" and not sizes.stages:
             raise ValueError(f"{recipe.label} reads three stages, and this backbone has fewer.")
-        design = Design(schema, sizes, recipe.dropout or 0.0, recipe.bottleneck, recipe.head_width)
+        width = recipe.width_of_head(len(schema.concepts))
+        design = Design(schema, sizes, recipe.dropout or 0.0, recipe.bottleneck, width)
         with _blaming(recipe, "__init__", "its design and options"):
             model = recipe.kind(design, **recipe.options)
         if (

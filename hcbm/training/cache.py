@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hcbm.data.dataset import Split
 from hcbm.models.backbone import Backbone
-from hcbm.models.identity import code_of
 from hcbm.support.files import digest, home
+from hcbm.support.identity import code_of
 from hcbm.support.machine import full_precision
 from hcbm.support.memory import blob_is_sound, keep_blob, warn_of_damage
 from hcbm.support.progress import progress

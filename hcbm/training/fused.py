@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hcbm.kernels.cpu import head
-from hcbm.kernels.cpu.blocks import Pass, Plan, in_order
+from hcbm.kernels.cpu.blocks import Pass, Wiring, in_order
 from hcbm.kernels.cpu.compiler import Array
 from hcbm.kernels.cpu.operation import planned_blocks
 from hcbm.kernels.cpu.winograd import COLUMNS, ROWS
@@ -155,21 +155,21 @@ def _parameters(network: Any) -> tuple[list[Tensor], list[Tensor]]:
     return [block.weight for block in network.blocks], [block.bias for block in network.blocks]
 
 
-def _plan(network: Any, stages: bool) -> Plan:
+def _plan(network: Any, stages: bool) -> Wiring:
     """What one of the library's own networks does with bytes."""
     first = len(network.blocks) - (3 if stages else 1)
     if not isinstance(network, DeepCNN):
-        return Plan(2 / 255, -1.0, [in_order(w.shape) for w in _parameters(network)[0]], first)
+        return Wiring(2 / 255, -1.0, [in_order(w.shape) for w in _parameters(network)[0]], first)
     blocks: Any = copy.deepcopy(network.blocks).requires_grad_(False)
     places = []
     for block in blocks:  # turning each weight's own number shows where it goes
         block.weight.copy_(torch.arange(block.weight.numel()).view_as(block.weight))
         turned = torch.cat([block.turned(turn) for turn in range(block.turns)])
         places.append(turned.flatten(2).numpy().astype(np.uint32, order="C"))
-    return Plan(2 / 255, -1.0, places, first, normalised=True, summarised=network.pooled)
+    return Wiring(2 / 255, -1.0, places, first, normalised=True, summarised=network.pooled)
 
 
-def _features(plan: Plan, network: FromScratch, images: Tensor) -> Features:
+def _features(plan: Wiring, network: FromScratch, images: Tensor) -> Features:
     outputs = planned_blocks(plan, images.movedim(-3, -1), *_parameters(network))
     features = tuple(output.flatten(1) for output in outputs)
     return Features(features[-1], features if len(features) > 1 else ())

@@ -17,9 +17,9 @@ from hcbm.kernels import dispatch
 from hcbm.models.backbone import Features
 from hcbm.models.base import Output, overrides
 from hcbm.models.deep import DeepCNN
-from hcbm.models.identity import code_of
 from hcbm.models.losses import Batch, ConceptLoss, class_weights, target_loss
 from hcbm.models.shortlist import Examples
+from hcbm.support.identity import code_of
 from hcbm.support.machine import backbone_threads, full_precision, hardware, torch_threads
 from hcbm.support.seeds import generator
 from hcbm.training.assembly import assemble, recipe_code, seeded

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from hcbm.data.dataset import Dataset, Split
 from hcbm.data.schema import Schema
 from hcbm.models.backbone import Backbone, OwnBackbone, ReadyFeatures, Sizes, SmallCNN
-from hcbm.models.identity import code_of
 from hcbm.models.pretrained import PretrainedBackbone, describe, load_backbone
 from hcbm.support.files import digest
+from hcbm.support.identity import code_of
 from hcbm.training.assembly import seeded
 from hcbm.training.cache import cached_features, cached_squares
 from hcbm.training.feeds import CropFeed, Feed, TensorFeed
-from hcbm.training.recipe import FRESH, PAPER, Recipe
+from hcbm.training.recipe import AUTO, FRESH, PAPER, Recipe
 
 MOST_VIEWS, VIEW_BUDGET = 4, 10_000
 
@@ -79,7 +79,12 @@ class Pretrained:
 def adapt(recipe: Recipe, data: Dataset) -> Recipe:
     """Fill in every unset field for this data, and refuse what has no meaning on it."""
     recipe = recipe.resolved(on_features=data.features is not None)
-    kind = recipe.kind
+    kind, balance = recipe.kind, recipe.balance_classes
+    recipe = replace(
+        recipe,
+        balance_classes=data.uneven if balance == AUTO else balance,
+        head_width=recipe.width_of_head(len(data.concepts)),
+    )
     if (kind.has_concepts or kind.reads == "concepts") and not data.concepts:
         raise ValueError(f"{recipe.name} needs concepts, and {data.name} has none.")
     if data.regression and recipe.keep == "best_accuracy":
@@ -94,6 +99,8 @@ def adapt(recipe: Recipe, data: Dataset) -> Recipe:
         raise ValueError(f"{data.name} holds ready features, so {recipe} has no images to work on.")
     if recipe.backbone is None:
         return recipe
+    if recipe.mirror == AUTO:
+        recipe = replace(recipe, mirror=data.symmetry is not None)
     if isinstance(recipe.backbone, nn.Module):
         return replace(recipe, views=recipe.views or 0)
 

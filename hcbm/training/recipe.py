@@ -14,10 +14,10 @@ from torch import nn
 from hcbm.models.architectures import ARCHITECTURES
 from hcbm.models.base import Model, overrides
 from hcbm.models.deep import NETWORKS
-from hcbm.models.identity import code_of
 from hcbm.support.checks import listed, number, one_of, whole
+from hcbm.support.identity import code_of
 
-FRESH, PAPER = "fresh", "paper"
+AUTO, FRESH, PAPER = "auto", "fresh", "paper"
 REGIMES = ("joint", "sequential", "independent")
 ENCODER = "encoder"  # the first stage of the other two regimes, which is stored like a run
 
@@ -50,10 +50,11 @@ class Recipe:
             and then the head: ``sequential`` on the predicted concepts, ``independent`` on the
             true ones.
         head_lr: The constant learning rate of that second stage: 0.01; 0.001 with a backbone.
-        head_width: The CBM's hidden layer: by default a unit a concept. 0 makes the head linear.
+        head_width: The CBM's hidden layer: a unit a concept, and by default at least 16. None
+            gives exactly one a concept, and 0 makes the head linear.
         balance_concepts: Weigh each binary concept's loss by its absences over its presences.
         balance_classes: Weigh each image's class loss so that every class counts the same, in
-            training and in ``val_loss``.
+            training and in ``val_loss``. By default this is on where the classes are uneven.
         random_interventions: In training, the chance that a concept is replaced by its label: 0;
             0.25 for the three embedding models.
         sis_weight: Weighs a penalty for any difference that the side channel makes to the classes'
@@ -78,6 +79,8 @@ class Recipe:
         views: Augmented views of each training image that a frozen backbone caches, beside the
             centre crop: up to 4, and fewer as the data grows. 0 turns augmentation off.
             ``fresh`` augments anew every epoch, as fine-tuning does. A module's default is 0.
+        frame: What a backbone sees: the ``whole`` image, or the papers' centre ``crop``.
+        mirror: Mirror its augmented views at random; by default, if the data's ``symmetry`` allows.
     """
 
     model: str | type[Model]
@@ -95,9 +98,9 @@ class Recipe:
     bottleneck: str = "soft"
     regime: str = "joint"
     head_lr: float | None = None
-    head_width: int | None = None
+    head_width: int | str | None = AUTO
     balance_concepts: bool = False
-    balance_classes: bool = False
+    balance_classes: bool | str = AUTO
     random_interventions: float | None = None
     sis_weight: float = 0.0
     shortlist: float | None = None
@@ -111,12 +114,14 @@ class Recipe:
     finetune: bool = False
     image_size: int | None = None
     views: int | str | None = None
+    frame: str = "whole"
+    mirror: bool | str = AUTO
 
     def __post_init__(self) -> None:
         # The checks also give each value one spelling, so that 10 and 10.0 name the same run.
         for name, check in _CHECKS.items():
             value = getattr(self, name)
-            if value is not None or DEFAULTS.get(name, "required") is not None:
+            if value is not None or KEYLESS.get(name, "required") is not None:
                 object.__setattr__(self, name, check(name, value))
         _check_options(self)
         _check_meaning(self)
@@ -144,6 +149,11 @@ class Recipe:
         return vars(self.kind).get("label") or self.name
 
     @classmethod
+    def paper(cls, model: str | type[Model], **fields: Any) -> Self:
+        """The papers' settings, which make no allowance for the data. ``fields`` change them."""
+        return cls(model, **PAPER_SETTINGS | fields)
+
+    @classmethod
     def efficient(cls, model: str | type[Model], **fields: Any) -> Self:
         """A recipe that learns from few images, with no pretrained weights. ``fields`` change it.
 
@@ -159,6 +169,17 @@ class Recipe:
         """The fields that differ from their defaults."""
         values = {name: getattr(self, name) for name in DEFAULTS}
         return {name: value for name, value in values.items() if value != DEFAULTS[name]}
+
+    def keyed(self) -> dict[str, Any]:
+        """What a run's key holds of an adapted recipe. No default plays a part in it."""
+        values = self.to_json() | ({"frame": AUTO} if self.backbone is None else {})
+        return {n: values[n] for n in KEYLESS if values[n] not in (KEYLESS[n], AUTO)}
+
+    def width_of_head(self, concepts: int) -> int | None:
+        """``head_width`` for data with so many concepts."""
+        if not isinstance(self.head_width, str):
+            return self.head_width
+        return self.kind.narrowest_head if concepts < self.kind.narrowest_head else None
 
     def resolved(self, on_features: bool = False) -> Self:
         """With the rates filled in, and the fields that this model ignores reset.
@@ -244,8 +265,11 @@ class Recipe:
         return {"model": self.name} | values
 
     def __str__(self) -> str:
-        settings = ", ".join(f"{name}={self.to_json()[name]}" for name in self.settings())
-        return f"{self.name}({settings})" if settings else self.name
+        values = self.to_json()
+        as_paper = self.frame == "crop" and AUTO not in (values[name] for name in PAPER_SETTINGS)
+        name, usual = (f"{self.name}.paper", KEYLESS) if as_paper else (self.name, DEFAULTS)
+        settings = ", ".join(f"{n}={values[n]}" for n in usual if values[n] != usual[n])
+        return f"{name}({settings})" if settings else name
 
 
 AnyRecipe = Recipe | str | type[Model]
@@ -368,6 +392,11 @@ def _views(name: str, value: Any) -> int | str:
 DEFAULTS: dict[str, Any] = {
     field.name: field.default for field in fields(Recipe) if field.name != "model"
 } | {"options": {}}
+PAPER_SETTINGS: dict[str, Any] = {
+    "head_width": None, "balance_classes": False, "frame": "crop", "mirror": True,
+}  # fmt: skip
+# The value at which each field is left out of a key. It never changes, whatever the default does.
+KEYLESS = DEFAULTS | PAPER_SETTINGS
 _CONCEPT_FIELDS = ("concept_weight", "concept_decay", "bottleneck", "regime", "balance_concepts")
 _BACKBONE_FIELDS = ("weights", "finetune", "image_size", "views")
 _SCRATCH_FIELDS = ("network", "flips", "shift")
@@ -390,9 +419,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "bottleneck": _bottleneck,
     "regime": _regime,
     "head_lr": partial(number, low=0, ends="()"),
-    "head_width": partial(whole, low=0),
+    "head_width": lambda name, value: AUTO if value == AUTO else whole(name, value, low=0),
     "balance_concepts": partial(one_of, allowed=(False, True)),
-    "balance_classes": partial(one_of, allowed=(False, True)),
+    "balance_classes": partial(one_of, allowed=(False, True, AUTO)),
     "random_interventions": partial(number, low=0, high=1),
     "sis_weight": partial(number, low=0),
     "shortlist": partial(number, low=0, high=1),
@@ -406,4 +435,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "finetune": partial(one_of, allowed=(False, True)),
     "image_size": partial(whole, low=32),
     "views": _views,
+    "frame": partial(one_of, allowed=("whole", "crop")),
+    "mirror": partial(one_of, allowed=(False, True, AUTO)),
 }

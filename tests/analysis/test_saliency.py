@@ -7,8 +7,8 @@ import hcbm
 from hcbm.analysis import saliency as module
 from hcbm.analysis.locality import masking_change, pointing, share_inside
 from hcbm.analysis.saliency import METHODS, attribute, combine
-from hcbm.experiments.regions import untrained
 from hcbm.models.backbone import SmallCNN
+from hcbm.runs.regions import untrained
 
 TOP = (torch.arange(64) < 32)[None, :, None].expand(3, 64, 64)
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import hcbm
-from hcbm.experiments import spaces
-from hcbm.experiments.recorded import Results
 from hcbm.report import findings
+from hcbm.store.tables import Results
+from hcbm.sweeps import spaces
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 

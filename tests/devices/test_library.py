@@ -9,10 +9,10 @@ from torch import nn
 import hcbm
 from hcbm import Recipe
 from hcbm.analysis import saliency
-from hcbm.experiments import measure
 from hcbm.kernels import cpu, reference
 from hcbm.kernels.gpu import check
 from hcbm.models.architectures import ARCHITECTURES
+from hcbm.runs import measure
 
 NAMES = ["spots", "colour: red", "colour: green", "colour: blue"]
 TIMM = {"backbone": "test_resnet", "weights": "random", "image_size": 32}

@@ -10,8 +10,8 @@ from torch import nn
 
 import hcbm
 from hcbm import Recipe
-from hcbm.data.export import export
-from hcbm.experiments import runner
+from hcbm.sources.export import export
+from hcbm.sweeps import runner
 
 
 class Gated(hcbm.Model):
@@ -251,7 +251,7 @@ def broken(**members):
     ],
 )
 def test_a_mistake_is_named_before_any_worker_starts(shapes, store, monkeypatch, make, message):
-    monkeypatch.setattr("hcbm.experiments.cluster.Cluster", None)
+    monkeypatch.setattr("hcbm.sweeps.cluster.Cluster", None)
     with pytest.raises(ValueError, match=message):
         hcbm.sweep(shapes, ["cbm", make()], 5, seeds=2, workers=2)
     assert not list(store.glob("runs/*"))

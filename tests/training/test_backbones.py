@@ -7,8 +7,8 @@ import torch
 
 import hcbm
 from hcbm import Recipe
-from hcbm.data.export import export
 from hcbm.models.pretrained import TimmBackbone, create_network
+from hcbm.sources.export import export
 from hcbm.training import feeds
 from hcbm.training.assembly import seeded
 from hcbm.training.problem import adapt, prepare, pretrained

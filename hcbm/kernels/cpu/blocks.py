@@ -13,7 +13,7 @@ from hcbm.kernels.cpu.vectors import lanes_for
 from hcbm.kernels.cpu.winograd import COLUMNS
 
 
-class Plan(NamedTuple):
+class Wiring(NamedTuple):
     """What the blocks do. By default, that is :func:`hcbm.kernels.reference.conv_blocks`."""
 
     scale: float
@@ -34,7 +34,7 @@ class Pass:
     """One forward pass, with its ``outputs``. It takes contiguous arrays, and checks none."""
 
     def __init__(
-        self, plan: Plan, x: Array, weights: Sequence[Array], biases: Sequence[Array], keep: bool
+        self, plan: Wiring, x: Array, weights: Sequence[Array], biases: Sequence[Array], keep: bool
     ) -> None:
         """``keep`` says whether to note what a backward pass needs."""
         self.plan, self.weights, self.maps = plan, weights, [x]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hcbm.kernels.cpu.blocks import Pass, Plan, in_order
+from hcbm.kernels.cpu.blocks import Pass, Wiring, in_order
 
 
 def covers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> bool:
@@ -48,12 +48,12 @@ def conv_blocks(
     """Compute :func:`hcbm.kernels.reference.conv_blocks` for arguments that are covered."""
     if not covers(x, weights, biases):
         raise ValueError("The CPU kernels do not cover these shapes, types or devices.")
-    plan = Plan(float(scale), float(shift), [in_order(weight.shape[-4:]) for weight in weights])
+    plan = Wiring(float(scale), float(shift), [in_order(weight.shape[-4:]) for weight in weights])
     return planned_blocks(plan, x, weights, biases)
 
 
 def planned_blocks(
-    plan: Plan, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]
+    plan: Wiring, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """The outputs of any plan. The caller vouches for the shapes, as ``covers`` does."""
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *weights, *biases)):
@@ -63,7 +63,7 @@ def planned_blocks(
 
 class _ConvBlocks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, x: Tensor, *parameters: Tensor) -> Any:
+    def forward(ctx: Any, plan: Wiring, x: Tensor, *parameters: Tensor) -> Any:
         ctx.done = _pass(plan, x, parameters, keep=True)
         outputs = tuple(map(torch.from_numpy, ctx.done.outputs))
         ctx.set_materialize_grads(False)
@@ -91,6 +91,6 @@ class _ConvBlocks(torch.autograd.Function):
         )
 
 
-def _pass(plan: Plan, x: Tensor, parameters: Sequence[Tensor], keep: bool) -> Pass:
+def _pass(plan: Wiring, x: Tensor, parameters: Sequence[Tensor], keep: bool) -> Pass:
     images, *arrays = (np.ascontiguousarray(t.numpy(force=True)) for t in (x, *parameters))
     return Pass(plan, images, arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], keep)

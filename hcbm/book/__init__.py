@@ -1,0 +1,1 @@
+"""The book's build, its chapters' parameters and its recorded tables."""

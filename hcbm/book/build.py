@@ -1,0 +1,269 @@
+"""Build the book: stage its sources, run each chapter with papermill, and render the pages."""
+
+import logging
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Thread
+from typing import Any
+
+import jupytext
+import nbformat
+import papermill
+import yaml
+from hatchling.builders.wheel import WheelBuilder
+
+from hcbm.book.parameters import PROFILES, assigned_names, check_names
+from hcbm.support.checkout import book_root
+from hcbm.support.checks import one_of
+from hcbm.support.files import home, require_writable
+from hcbm.support.machine import cores, hardware, pick_device
+from hcbm.support.text import plain
+from hcbm.support.version import __version__
+
+PACKAGES = (
+    "torch", "numba", "timm", "optuna", "captum", "scikit-learn", "dask", "numpy", "pandas",
+    "scipy", "matplotlib", "papermill", "jupyter-book",
+)  # fmt: skip
+UNBROKEN = re.compile(r" ± |\(\d+ to \d+\)|Algorithm 1")  # each is kept on one line
+RERUN = """\
+## Rerun this chapter
+
+You need Python 3.11 or later. Save [the `hcbm` package](../{wheel}) and
+<a href="../_sources/notebooks/{name}.ipynb" download>this chapter's notebook</a> in one folder,
+and run these two commands there:
+
+```bash
+pip install {wheel}
+papermill {name}.ipynb out.ipynb -p profile {profile}
+```
+
+The results are in `out.ipynb`. Add `-p NAME VALUE` to
+[change a parameter](../book/manual/parameters.md). A *recorded result* is drawn again from its
+table; to train its runs again, use [`hcbm record`](../book/manual/parameters.md#recorded-results).
+"""
+
+
+class BuildError(RuntimeError):
+    """A chapter failed, or the pages did not render cleanly."""
+
+
+def build(
+    profile: str, parameters: Mapping[str, Any], out: Path, source: Path | None = None
+) -> Path:
+    """Each parameter goes to the chapters that take it. Returns the page to open."""
+    source, out = source or book_root(), out.absolute()
+    scripts = chapter_scripts(source)
+    notebooks = {script: jupytext.read(script) for script in scripts}
+    declared = {script: _parameter_names(notebook) for script, notebook in notebooks.items()}
+    check_names(parameters, sorted({n for names in declared.values() for n in names} - {"profile"}))
+    one_of("profile", profile, PROFILES)
+    given = {
+        script: {"profile": profile} | {n: v for n, v in parameters.items() if n in names}
+        for script, names in declared.items()
+    }
+    for script, notebook in notebooks.items():
+        if len(given[script]) > 1:
+            _rehearse(notebook, given[script])
+    require_writable(home())
+
+    staging, html = out / "hcbm-staging", out / "html"
+    if html.exists() and not (html / ".buildinfo").exists():
+        raise FileExistsError(f"{html} exists and is not a built book; choose another --out.")
+    shutil.rmtree(staging, ignore_errors=True)
+    shutil.copytree(source / "book", staging / "book")
+    for name in ("_config.yml", "_toc.yml"):
+        shutil.copyfile(source / name, staging / name)
+    (staging / "notebooks").mkdir()
+    wheel = build_wheel(source, staging)
+
+    stored, started = _stored_runs(), time.perf_counter()
+    seconds = _run_chapters(notebooks, given, staging / "notebooks")
+    times = {script.stem: seconds[script] for script in scripts}
+    totals = time.perf_counter() - started, _stored_runs() - stored
+    about = _about(profile, parameters, times, *totals)
+    (staging / "book" / "this-build.txt").write_text(about, "utf-8")
+
+    for script in scripts:
+        rerun = RERUN.format(wheel=wheel.name, name=script.stem, profile=profile)
+        _append_text(staging / "notebooks" / f"{script.stem}.ipynb", rerun)
+
+    print("Rendering the pages", flush=True)
+    _render(staging)
+    # The page's own notebook has this build's parameters written in, and would ignore a reader's.
+    for script, notebook in notebooks.items():
+        nbformat.write(notebook, staging / f"_build/html/_sources/notebooks/{script.stem}.ipynb")
+    shutil.rmtree(html, ignore_errors=True)
+    (staging / "_build" / "html").rename(html)
+    return html / "index.html"
+
+
+def chapter_scripts(source: Path) -> list[Path]:
+    """The chapters, in the order of the table of contents."""
+    contents = yaml.safe_load((source / "_toc.yml").read_text("utf-8"))
+    files = [entry["file"] for part in contents["parts"] for entry in part["chapters"]]
+    return [source / f"{file}.py" for file in files if file.startswith("notebooks/")]
+
+
+def build_wheel(source: Path, folder: Path) -> Path:
+    """Pack this library with the book in ``source``, whether it runs from a clone or a wheel."""
+    skipped = shutil.ignore_patterns("_book", "_build", "__pycache__", ".*")
+    with TemporaryDirectory() as project:
+        shutil.copytree(Path(__file__).parents[1], Path(project, "hcbm"), ignore=skipped)
+        for name in ("book", "notebooks"):
+            shutil.copytree(source / name, Path(project, name), ignore=skipped)
+        for name in ("_config.yml", "_toc.yml"):
+            shutil.copyfile(source / name, Path(project, name))
+        for name in ("pyproject.toml", "README.md", "LICENSE"):
+            shutil.copyfile(book_root() / name, Path(project, name))
+        [wheel] = WheelBuilder(project).build(directory=str(folder), versions=["standard"])
+    return Path(wheel)
+
+
+def _append_text(path: Path, markdown: str) -> None:
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_markdown_cell(markdown))
+    nbformat.write(notebook, path)
+
+
+def _parameter_cell(notebook: Any) -> int:
+    """A chapter's set-up is this cell and the next, which imports and checks."""
+    return ["parameters" in cell.metadata.get("tags", []) for cell in notebook.cells].index(True)
+
+
+def _parameter_names(notebook: Any) -> list[str]:
+    return assigned_names(notebook.cells[_parameter_cell(notebook)].source)
+
+
+def _rehearse(notebook: Any, parameters: dict[str, Any]) -> None:
+    """Run a chapter's set-up alone, so that a bad value stops the build before any training."""
+    first, names = _parameter_cell(notebook), dict[str, Any]()
+    exec(notebook.cells[first].source, names)
+    exec(notebook.cells[first + 1].source, names | parameters)
+
+
+def _run_chapters(
+    notebooks: Mapping[Path, Any], given: Mapping[Path, dict[str, Any]], folder: Path
+) -> dict[Path, float]:
+    """Work from both ends of the book, which keeps in order the neighbours that share runs."""
+    waiting, seconds, errors = deque(notebooks), dict[Path, float](), list[Exception]()
+
+    def work(take: Callable[[], Path]) -> None:
+        while not errors:
+            try:
+                script, started = take(), time.perf_counter()
+            except IndexError:
+                return
+            print(f"[{len(notebooks) - len(waiting)}/{len(notebooks)}] {script.stem}", flush=True)
+            path = folder / f"{script.stem}.ipynb"
+            try:
+                nbformat.write(_tidy(_execute(notebooks[script], path, given[script])), path)
+            except papermill.PapermillExecutionError as error:
+                cause = f"{error.ename}: {error.evalue}\nIts traceback is in {path}"
+                errors.append(BuildError(f"The chapter {script.stem} failed. {cause}"))
+            except Exception as error:
+                errors.append(error)
+            seconds[script] = time.perf_counter() - started
+
+    ends = (waiting.popleft, waiting.pop)[: cores()]
+    threads = [Thread(target=work, args=[take], daemon=True) for take in ends]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return seconds
+
+
+def _execute(notebook: Any, path: Path, parameters: dict[str, Any]) -> Any:
+    """Progress bars and warnings go to the terminal. The notebook is left at ``path``."""
+    notebook.metadata.pop("jupytext", None)
+    nbformat.write(notebook, path)
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    template = str(path).replace("{", "{{").replace("}", "}}")  # papermill formats its paths
+    return papermill.execute_notebook(
+        template,
+        template,
+        parameters,
+        progress_bar=False,
+        stderr_file=sys.stderr,
+        request_save_on_cell_execute=False,
+        extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+    )
+
+
+def _tidy(notebook: Any) -> Any:
+    """Fold the three cells of set-up into one, and hand figures' sizes and titles to MyST."""
+    cells, first = notebook.cells, _parameter_cell(notebook)
+    cells[first].source = "\n\n".join(cell.source.strip() for cell in cells[first : first + 3])
+    cells[first].outputs = cells[first + 2].outputs
+    cells[first].metadata["tags"] = ["hide-input"]
+    cells[first].metadata["mystnb"] = {
+        "code_prompt_show": "Show the parameters and imports",
+        "code_prompt_hide": "Hide the parameters and imports",
+    }
+    del cells[first + 1 : first + 3]
+    for output in (output for cell in cells for output in cell.get("outputs", [])):
+        if text := output.get("data", {}).get("text/markdown"):
+            output.data["text/markdown"] = UNBROKEN.sub(lambda m: m[0].replace(" ", "\xa0"), text)
+    notebook.cells = [part for cell in cells for part in _one_figure_each(cell)]
+    return notebook
+
+
+def _one_figure_each(cell: Any) -> list[Any]:
+    """MyST takes a figure's options from its cell, so each further figure starts a new one."""
+    if not cell.get("outputs"):
+        return [cell]
+    parts, outputs, cell.outputs = [cell], cell.outputs, []
+    for output in outputs:
+        image = output.get("metadata", {}).pop("image/png", {})
+        if "alt" in image:
+            if "image" in parts[-1].metadata.get("mystnb", {}):
+                # MyST drops a cell that has no source, and its outputs too.
+                parts.append(nbformat.v4.new_code_cell("...", metadata={"tags": ["remove-input"]}))
+            options = {"alt": image["alt"], "width": f"{image['width']}px"}
+            parts[-1].metadata["mystnb"] = {"image": options}
+        parts[-1].outputs.append(output)
+    return parts
+
+
+def _render(staging: Path) -> None:
+    start = "from jupyter_book.cli.main import main; main()"
+    command = [sys.executable, "-c", start, "build", str(staging), "-W", "--keep-going", "-q"]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"NO_COLOR": "1"}
+    )
+    if result.returncode:
+        raise BuildError(f"The pages did not render cleanly:\n{result.stderr[:4000]}")
+
+
+def _stored_runs() -> int:
+    return sum(1 for _ in (home() / "runs").glob("[!.]*"))
+
+
+def _about(
+    profile: str, parameters: Mapping[str, Any], times: Mapping[str, float], total: float, runs: int
+) -> str:
+    device = hardware(pick_device(None))
+    changed = ", ".join(f"{name} = {value}" for name, value in parameters.items()) or "none"
+    lines = [
+        f"This copy was built with the `{profile}` profile, on {plain(device)} with {cores()} CPU "
+        f"cores. Parameters given: {plain(changed)}. The chapters took {total:.0f} seconds in "
+        f"all, and stored {runs} new runs.\n",
+        "| Chapter | Seconds |\n| --- | ---: |",
+        *(f"| {{doc}}`/notebooks/{name}` | {seconds:.0f} |" for name, seconds in times.items()),
+        "\n| Package | Version |\n| --- | --- |",
+        f"| hcbm | {__version__} |\n| Python | {platform.python_version()} |",
+        *(f"| {package} | {version(package)} |" for package in PACKAGES),
+    ]
+    return "\n".join(lines) + "\n"

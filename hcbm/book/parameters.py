@@ -1,0 +1,176 @@
+"""A chapter's parameters: their defaults by profile, and their checking."""
+
+import ast
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from hcbm.data.subsets import largest_size
+from hcbm.models.architectures import ARCHITECTURES
+from hcbm.models.pretrained import describe
+from hcbm.report.findings import TUNING_NOTES
+from hcbm.report.page import PAGE, shell
+from hcbm.sources.shapes.definition import CONCEPT_COUNTS, SHAPES
+from hcbm.sources.shapes.generate import TRAIN_SHARE, split_counts
+from hcbm.support.checks import listed, number, one_of, seed_list, whole
+from hcbm.support.files import check_folder_can_be_written
+from hcbm.support.machine import pick_device
+from hcbm.support.text import typed
+from hcbm.training.recipe import Recipe
+
+_PATHS = ("cub", "wbcatt", "oai", "path", "weights")
+_PAPER = {"per_class": 1000, "epochs": 50, "seeds": 10, "subset_sizes": [50, 100, 150, 200, 250]}
+PROFILES: dict[str, dict[str, Any]] = {
+    "smoke": {"per_class": 200, "epochs": 2, "seeds": 2, "subset_sizes": [10, 20], "size": 10},
+    "quick": _PAPER | {"seeds": 3, "subset_sizes": [25, 50, 100], "size": 50},
+    "paper": _PAPER | {"size": 50},
+}
+
+
+def read_parameters(
+    chapter: str,
+    profile: str,
+    defaults: Mapping[str, Mapping[str, Any]] | None = None,
+    **given: Any,
+) -> SimpleNamespace:
+    """Check a chapter's parameters, and give those that are None the profile's value.
+
+    ``defaults`` holds the chapter's own values, by profile. ``out`` and ``device`` take effect
+    here, for the rest of the chapter.
+    """
+    check_names(injected_names(), ["profile", *given])
+    profile = one_of("profile", profile, PROFILES)
+    usual = {"tuning": "defaults"} | PROFILES[profile] | dict((defaults or {}).get(profile, {}))
+    values = {name: _read(name, value) for name, value in given.items()}
+    values = {name: usual.get(name) if value is None else value for name, value in values.items()}
+
+    sizes = [s for s in [values.get("size"), *values.get("subset_sizes", [])] if s is not None]
+    if sizes and "per_class" in values:
+        if given["per_class"] is None and max(sizes) > _largest(values["per_class"]):
+            values["per_class"] = _PAPER["per_class"]  # the smoke profile's set is too small
+        if max(sizes) > (largest := _largest(values["per_class"])):
+            raise ValueError(
+                f"size {max(sizes)} is larger than the data: {values['per_class']} images a class "
+                f"allow sizes up to {largest}. Lower it, or raise per_class."
+            )
+    if values.get("workers") and values.get("scheduler"):
+        raise ValueError("Give workers or scheduler, not both: a cluster has its own workers.")
+    if any(values.get(name) for name in _PATHS) and values.get("backbone"):
+        describe(values["backbone"])
+    if values.get("device") and not values.get("scheduler"):  # whose workers have their own
+        os.environ["HCBM_DEVICE"] = str(pick_device(values["device"]))
+    PAGE.chapter, PAGE.profile, PAGE.out = chapter, profile, values.get("out")
+    if values.get("seeds"):
+        values["seeds"] = seed_list(values["seeds"])
+    return SimpleNamespace(profile=profile, **values)
+
+
+def check_names(names: Iterable[str], allowed: Collection[str]) -> None:
+    for name in names:
+        one_of("A parameter's name", name, allowed)
+
+
+def assigned_names(source: str) -> list[str]:
+    statements = [node for node in ast.parse(source).body if isinstance(node, ast.Assign)]
+    return [node.targets[0].id for node in statements if isinstance(node.targets[0], ast.Name)]
+
+
+def injected_names() -> list[str]:
+    """What papermill has set, read from the cell that it adds. It lets unknown names through."""
+    cells = shell().user_ns.get("In", []) if shell() else []
+    injected = [cell for cell in cells if cell.startswith("# Parameters\n")]
+    names = assigned_names(injected[-1]) if injected else []
+    return [name for name in names if not name.startswith("PAPERMILL_")]
+
+
+def _largest(per_class: int) -> int:
+    train, val, _ = split_counts(per_class)
+    return largest_size(train, val, TRAIN_SHARE)
+
+
+def _read(name: str, value: Any) -> Any:
+    if name not in (
+        *_PATHS,
+        "load",
+        "runs",
+        "out",
+    ):  # such text may hold commas, or look like a number
+        value = typed(value)
+    return None if value is None else _READERS[name](name, value)
+
+
+def _sizes(name: str, value: Any) -> list[int]:
+    return sorted({whole(f"Each of {name}", size, low=2) for size in listed(name, value)})
+
+
+def _sizes_or_all(name: str, value: Any) -> list[int | str]:
+    numbers = [size for size in listed(name, value) if size != "all"]
+    return [*(_sizes(name, numbers) if numbers else []), *["all"] * ("all" in listed(name, value))]
+
+
+def _models(name: str, value: Any) -> list[str]:
+    return list(
+        dict.fromkeys(one_of(f"Each of {name}", m, ARCHITECTURES) for m in listed(name, value))
+    )
+
+
+def _trials(name: str, value: Any) -> int:
+    return int(number(name, whole(name, value), 1, 48))  # the points of the paper's grid
+
+
+def _path(name: str, value: Any) -> str:
+    if not Path(str(value)).expanduser().exists():
+        raise ValueError(f"{name} must be a path that exists, not {value!r}.")
+    return str(Path(str(value)).expanduser())
+
+
+def _folder(name: str, value: Any) -> Path:
+    return check_folder_can_be_written(name, Path(str(value)).expanduser().absolute())
+
+
+def _options(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(options := typed(value) if isinstance(value, str) else value, dict):
+        raise ValueError(f"{name} must map options to values, like {{target: y}}, not {value!r}.")
+    return options
+
+
+def _runs(name: str, value: Any) -> list[str]:
+    items = value.split(",") if isinstance(value, str) else listed(name, value)
+    return [str(item).strip() for item in items]
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "classes": partial(one_of, allowed=SHAPES),
+    "concepts": partial(one_of, allowed=CONCEPT_COUNTS),
+    "signal": partial(number, low=0.5, high=1),
+    "per_class": partial(whole, low=5),
+    "size": partial(whole, low=2),
+    "subset_sizes": _sizes,
+    "seeds": lambda _, value: seed_list(value),
+    "seed": partial(whole, low=0),
+    "epochs": whole,
+    "models": _models,
+    "bottleneck": lambda _, value: Recipe("cbm", bottleneck=value).bottleneck,
+    "workers": whole,
+    "scheduler": lambda _, value: str(value),
+    "trials": _trials,
+    "tuning": partial(one_of, allowed=TUNING_NOTES),
+    "prune": partial(one_of, allowed=(False, True)),
+    "images": whole,
+    "steps": whole,
+    "epsilon": partial(number, low=0, high=1),
+    "backbone": lambda _, value: str(value),
+    "cub_classes": partial(whole, low=2),
+    "cub_sizes": _sizes_or_all,
+    "wbcatt_size": partial(whole, low=2),
+    "graded_size": partial(whole, low=10),
+    "single_concepts": partial(whole, low=1),
+    "load": _options,
+    "runs": _runs,
+    "out": _folder,
+    "device": lambda _, value: str(value),
+    **dict.fromkeys(_PATHS, _path),
+}

@@ -1,0 +1,1 @@
+"""What a user does with one run: predict, explain, export, adopt, measure and attack."""

@@ -1,0 +1,203 @@
+"""Attacks on a stored run. They are stored too, a few images to a file, so that they resume."""
+
+import hashlib
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from hcbm.analysis.evidence import concept_model
+from hcbm.attacks.attack import EPSILON, attack
+from hcbm.attacks.certify import ATTACKABLE, SAFE, UNKNOWN, can_certify, certify
+from hcbm.attacks.success import Outcome, fooled
+from hcbm.data.attributes import has_levels
+from hcbm.data.dataset import Dataset, Split
+from hcbm.data.subsets import draw_subset
+from hcbm.models.base import Model
+from hcbm.runs.measure import gather, remembered
+from hcbm.runs.origin import check_data
+from hcbm.store.run import WEIGHTS, Run
+from hcbm.support.checks import one_of, whole
+from hcbm.support.files import digest, home, require_writable
+from hcbm.support.memory import read, remember
+from hcbm.support.progress import progress, quietly
+from hcbm.support.seeds import generator
+from hcbm.training.assembly import recipe_code, threads_for
+
+REVISION = 1  # raise this when a change to an attack alters its results
+PART_PIXELS = 2**18
+CERTIFIED_AT_ONCE = 256
+COLUMNS = (
+    "row", "label", "outcome", "fools_as_png", "new_class", "steps", "passes", "change",
+    "mean_change", "zero_gradient",
+)  # fmt: skip
+FAILURES = [o.name.lower() for o in Outcome if o not in (Outcome.SUCCESS, Outcome.MISCLASSIFIED)]
+
+
+@dataclass(frozen=True, eq=False)
+class StoredAttack:
+    """``table`` has a row for each attacked image. ``parts`` are the files that hold it."""
+
+    key: str
+    table: pd.DataFrame
+    parts: list[Path]
+    run: Run
+    data: Dataset
+    settings: dict[str, Any]  # the split, and the options of ``attack``
+
+    def summary(self, certify: bool = False) -> pd.DataFrame:
+        """One row for the run. Changes are medians over the successes, in levels of 255.
+
+        ``certify`` adds how many of the same images get each verdict, unless it is a free hybrid.
+        """
+        run, table, rows = self.run, self.table, self.table["row"].tolist()
+        outcomes, won = Counter(table["outcome"]), table[table["outcome"] == "success"]
+        row: dict[str, Any] = {
+            "model": run.recipe.name,
+            "size": run.size or "all",
+            "seed": run.seed,
+        }
+        row |= {name: run.metrics[name] for name in ("accuracy", "concept_accuracy")}
+        row |= {"error": 1 - run.metrics["accuracy"], "status": run.status, "key": run.key}
+        row |= self.settings | {
+            "attacked": len(table),
+            "success": len(won),
+            "after_rounding": int(table["fools_as_png"].sum()),
+            **{failure: outcomes[failure] for failure in FAILURES},
+            "zero_gradient": int(table["zero_gradient"].sum()),
+            "passes": table["passes"].mean(),
+            "change": 255 * won["change"].median(),
+            "mean_change": 255 * won["mean_change"].median(),
+        }
+        if certify and can_certify(run.model):
+            solve = partial(certificates, run.model, self.data.splits[self.settings["split"]], rows)
+            about = ["certify", self.settings["split"], rows]
+            verdicts = Counter(remembered([run], self.data, about, solve))
+            row |= {verdict: verdicts[verdict] for verdict in (SAFE, ATTACKABLE, UNKNOWN)}
+        return pd.DataFrame([{"data": run.details["data"]} | row])
+
+    def images(self) -> dict[int, Tensor]:
+        """By row, the attacked images that fool the model at 8 bits: H x W x 3 bytes."""
+        found: dict[int, Tensor] = {}
+        for part in map(read, self.parts):
+            found |= zip(part["row"][part["fools_as_png"]].tolist(), part["images"], strict=True)
+        return found
+
+    def typical(self) -> Tensor | None:
+        """The original and the attacked image, for the 8-bit success with the median change."""
+        won = self.table[self.table["fools_as_png"]].sort_values("change", kind="stable")
+        if won.empty:
+            return None
+        row = int(won["row"].iloc[len(won) // 2])
+        attacked = self.images()[row].permute(2, 0, 1)[None] / 255
+        split = self.data.splits[self.settings["split"]]
+        return torch.cat([framed(self.run.model, split, torch.tensor([row])), attacked])
+
+
+def attack_run(
+    run: Run, data: Dataset, count: int | None = None, split: str = "test", **options: Any
+) -> StoredAttack:
+    """Attack a run's correctly classified images, and store the outcome so that it resumes.
+
+    Args:
+        run: A run of a model with concepts.
+        data: What it was trained on.
+        count: How many images; by default all. They come in a fixed random order, so a larger
+            count goes on from a smaller one.
+        split: ``test``; or ``train``, the run's own training images, for choosing settings.
+        options: Those of ``attack``, such as ``method`` and ``epsilon``.
+    """
+    check_data(run, data)
+    model = concept_model(run.model, "A concept attack", classes=True)
+    device, target = options.pop("device", None), options.get("targets")
+    rows = correct_rows(run, data, one_of("split", split, ("train", "test")))
+    images = data.splits[split]
+    if target is not None:
+        rows = rows[images.targets[rows] != target]
+    rows = rows if count is None else rows[: whole("The number of images", count)]
+    if len(rows) == 0:
+        raise ValueError(f"The run {run.key} has no correctly classified {split} image to attack.")
+
+    defaults = {n: p.default for n, p in signature(attack).parameters.items() if n in options}
+    settings = {name: value for name, value in options.items() if value != defaults.get(name)}
+    weights = hashlib.sha256((run.path / WEIGHTS).read_bytes()).hexdigest()
+    about = {"run": run.key, "split": split, "settings": settings, "revision": REVISION}
+    if has_levels(run.schema):  # released attacks also kept each level on its side of zero
+        about["success"] = "shown"
+    code = recipe_code(run.recipe, model.backbone).hash
+    key = digest([about, weights, *[code] * (code is not None)])
+    assert model.backbone is not None
+    chunks = rows.split(max(8, PART_PIXELS // model.backbone.side**2))
+    paths = [home() / "attacks" / key / f"{digest(c.tolist())}.safetensors" for c in chunks]
+    tables = []
+    if not all(path.exists() for path in paths):
+        require_writable(home() / "attacks")
+    with progress("Attacking", len(rows), "image") as bar:
+        for chunk, path in zip(chunks, paths, strict=True):
+            given = options | {"device": device}
+            part = remember(path, partial(_attack_rows, model, images, chunk, given))
+            tables.append(pd.DataFrame({name: part[name].numpy() for name in COLUMNS}))
+            bar.update(len(chunk))
+    table = pd.concat(tables, ignore_index=True)
+    table["outcome"] = [Outcome(number).name.lower() for number in table["outcome"]]
+    used = {"split": split, "method": "masked", "epsilon": EPSILON} | options
+    return StoredAttack(key, table[table["outcome"] != "misclassified"], paths, run, data, used)
+
+
+def correct_rows(run: Run, data: Dataset, split: str) -> Tensor:
+    """The test images, or the run's own training images, that it classifies correctly."""
+    rows, scores = torch.arange(len(data.test)), run.predictions.target
+    if split == "train":
+        evidence, rows = gather(run, data), draw_subset(data, run.size, run.seed).train
+        scores = evidence.decide(evidence.train.logits, evidence.train.side)
+    order = torch.randperm(len(rows), generator=generator(0, "attack"))
+    return rows[order][(scores.argmax(dim=1) == data.splits[split].targets[rows])[order]]
+
+
+def framed(model: Model, split: Split, rows: Tensor) -> Tensor:
+    """Images as the model sees them: scaled, cropped, and on the 8-bit grid."""
+    assert model.backbone is not None
+    views = [model.backbone.view(split.pixels[row]) for row in rows.tolist()]
+    return torch.stack(views).movedim(-1, 1) / 255
+
+
+def certificates(model: Model, split: Split, rows: Sequence[int]) -> list[str]:
+    """``certify`` for some of a split's images, a few at a time."""
+    starts = range(0, len(rows), CERTIFIED_AT_ONCE)
+    batches = (torch.tensor(rows[start : start + CERTIFIED_AT_ONCE]) for start in starts)
+    return [verdict for batch in batches for verdict in certify(model, framed(model, split, batch))]
+
+
+def _attack_rows(
+    model: Model, split: Split, rows: Tensor, options: dict[str, Any]
+) -> dict[str, Tensor]:
+    originals, labels = framed(model, split, rows), split.targets[rows]
+    with quietly(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The gradient is zero")  # the table has a column for it
+        result = attack(model, originals, labels, **options)
+    origin, reach = (255 * originals).round(), int(255 * options.get("epsilon", EPSILON) + 1e-4)
+    rounded = (255 * result.images).round().clamp(origin - reach, origin + reach)
+    with threads_for(model), torch.no_grad():
+        survives = result.success & fooled(model, originals, rounded / 255, labels)
+        new_class = model(result.images).target.argmax(dim=1)
+    return {
+        "row": rows.clone(),
+        "label": labels,
+        "outcome": torch.tensor([Outcome[name.upper()] for name in result.outcomes]),
+        "fools_as_png": survives,
+        "new_class": new_class,
+        "steps": result.steps.clone(),
+        "passes": result.passes.clone(),
+        "change": result.change,
+        "mean_change": (result.images - originals).abs().mean(dim=(1, 2, 3)),
+        "zero_gradient": result.zero_gradient,
+        "images": rounded[survives].to(torch.uint8).movedim(1, -1).contiguous(),
+    }

@@ -1,0 +1,200 @@
+"""One image's class, the concepts behind it, and what a person's corrections change."""
+
+import base64
+import html
+import io
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hcbm.analysis.evidence import concept_model
+from hcbm.data.attributes import Attribute, attributes, in_words
+from hcbm.data.images import read_image, scan_images
+from hcbm.models.backbone import ReadyFeatures
+from hcbm.models.base import Model
+from hcbm.store.run import Run, load_run
+from hcbm.support.checks import one_of, unit_images
+from hcbm.support.machine import full_precision
+from hcbm.training.assembly import threads_for
+
+CLASSES_SHOWN = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """What a model says of one image, after any corrections."""
+
+    prediction: str | float
+    probabilities: "pd.Series[float]"  # empty for regression
+    concepts: pd.DataFrame
+    concept_share: float
+    allowed: list[str] | None = None  # the short list, if the model has one
+    before: "Explanation | None" = None
+    pixels: Tensor | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        return "\n".join([*self._sentences(), "", self._table().to_string(index=False)])
+
+    def _repr_html_(self) -> str:
+        picture = ""
+        if self.pixels is not None:
+            Image.fromarray(self.pixels.numpy()).save(file := io.BytesIO(), "PNG")
+            source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+            picture = f'<img alt="The image, as the model sees it" width="192" src="{source}">'
+        text = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in self._sentences())
+        table = self._table().to_html(index=False, border=0)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{picture}{text}{table}</div>'
+
+    def _sentences(self) -> list[str]:
+        sentences = [f"Prediction: {self._answer()}"]
+        if self.before is not None:
+            sentences.append(f"Before the corrections: {self.before._answer()}")
+        if self.allowed is not None and len(self.allowed) == 1:
+            sentences.append(
+                "The concepts shown allow only this class, whatever else is in the image."
+            )
+        elif self.allowed is not None:
+            sentences.append(f"The concepts shown allow only: {', '.join(self.allowed)}.")
+        if self.concept_share < 1:
+            sentences.append(
+                f"The concepts carry about {self.concept_share:.0%} of this decision. The rest "
+                "comes from the side channel, which no correction reaches."
+            )
+        return [*sentences, "A positive effect speaks for the prediction, and a negative against."]
+
+    def _answer(self) -> str:
+        if self.probabilities.empty:
+            return f"{self.prediction:.4g}"
+        likeliest = self.probabilities.nlargest(CLASSES_SHOWN)
+        likely = likeliest[likeliest >= min(0.005, likeliest.iloc[0])]
+        first, *rest = (f"{name} ({p:.1%})" for name, p in likely.items())
+        return first + (f", then {', '.join(rest)}" if rest else "")
+
+    def _table(self) -> pd.DataFrame:
+        table = self.concepts.reset_index().assign(shown=[*map(in_words, self.concepts["shown"])])
+        table["confidence"] = [
+            "corrected" if corrected else "" if math.isnan(p) else f"{p:.0%}"
+            for p, corrected in zip(table["confidence"], table.pop("corrected"), strict=True)
+        ]
+        if self.before is not None:
+            was = map(in_words, self.before.concepts["shown"])
+            table["was"] = ["" if a == b else a for a, b in zip(was, table["shown"], strict=True)]
+        return table.assign(effect=table["effect"].map("{:+.2f}".format))
+
+
+@full_precision()
+def explain(
+    run: Run | str | os.PathLike[str], image: Any, corrections: Mapping[str, Any] | None = None
+) -> Explanation:
+    """Say why a run gives one image its class. The result prints, and draws itself in a notebook.
+
+    Args:
+        run: A run of a model with concepts, its folder or its key.
+        image: A file, a Pillow image, or a tensor of 3 x H x W in [0, 1] (or of ready features).
+        corrections: The true values of some attributes, in the words of the label table, such as
+            ``{"streaks": "irregular"}``. A yes-or-no concept also takes ``yes`` and ``no``.
+    """
+    run = run if isinstance(run, Run) else load_run(run)
+    model = concept_model(run.model, "An explanation")
+    named = {each.name: each for each in attributes(model.schema)}
+    labels = torch.full((1, len(model.schema.concepts)), torch.nan)
+    for name, word in (corrections or {}).items():
+        each = named[one_of("A corrected attribute", name, named)]
+        labels[0, each.columns] = each.labels(word)
+
+    pixels, inputs = _as_input(model, image)
+    usual = run.predictions.concepts  # logits, since a run does not keep its training images
+    with torch.no_grad(), threads_for(model):
+        logits, side = model.encode(inputs)
+        assert logits is not None
+        assert usual is not None
+        own = _explanation(model, logits, side, usual, labels * torch.nan, pixels=pixels)
+        if not corrections:
+            return own
+        corrected = model.correct(logits, labels, usual)
+        return _explanation(model, corrected, side, usual, labels, before=own, pixels=pixels)
+
+
+def _explanation(
+    model: Model, logits: Tensor, side: Tensor | None, usual: Tensor, labels: Tensor, **rest: Any
+) -> Explanation:
+    schema, values, listed = model.schema, model.bottleneck(logits), attributes(model.schema)
+    typical = schema.standardise(schema.means)
+    typical = usual.mean(dim=0) if model.bottleneck.kind == "logit" else typical
+    output, shortlist = model.classify(logits, side)[0], model.shortlist
+
+    def lead(averaged: list[int]) -> float:
+        """How far the class leads the mean of the others, with some concepts at their average."""
+        changed = values.clone()
+        changed[:, averaged] = typical[averaged]
+        scores = model.conclude(changed, side)[0]
+        if shortlist is not None:  # its scores count too, and for a list of one they alone do
+            changed = model.bottleneck.shown(logits)
+            changed[:, averaged] = schema.means[averaged]
+            own = shortlist.scores(changed)[0]
+            scores = own if shortlist.allowed(logits).sum() == 1 else scores + shortlist.trust * own
+        if schema.regression:
+            return float(scores) - schema.target_moments[0]
+        return float(scores[output.argmax()] - scores.mean()) * len(scores) / (len(scores) - 1)
+
+    explanation = torch.where(labels.isnan(), model.bottleneck.shown(logits), labels)
+    whole, without = lead([]), lead(list(range(len(schema.concepts))))
+    rows = [
+        {
+            "attribute": each.name,
+            "shown": each.words(explanation)[0],
+            "confidence": _confidence(each, logits[0]),
+            "effect": whole - lead(each.columns),
+            "corrected": not labels[0, each.columns].isnan().any(),
+        }
+        for each in listed
+    ]
+    concepts = pd.DataFrame(rows, dtype=object).set_index("attribute")
+    concepts = concepts.astype({"confidence": float, "effect": float, "corrected": bool})
+    concepts.loc[concepts["corrected"], "confidence"] = 1.0
+    share = abs(whole - without) / (abs(whole - without) + abs(without) or 1)
+    share = share if model.has_side_channel else 1.0
+    if shortlist is not None:
+        rest["allowed"] = shortlist.names(logits)[0]
+        share = 1.0 if len(rest["allowed"]) == 1 else share
+    if schema.regression:
+        return Explanation(float(output), pd.Series(dtype=float), concepts, share, **rest)
+    probabilities = pd.Series(output.softmax(dim=0).tolist(), schema.class_names)
+    return Explanation(schema.class_names[output.argmax()], probabilities, concepts, share, **rest)
+
+
+def _confidence(attribute: Attribute, logits: Tensor) -> float:
+    """The probability of what is shown. A number has none."""
+    own = logits[attribute.columns].double()
+    if attribute.kind == "categorical":
+        return float(own.sigmoid().max() / own.sigmoid().sum())
+    return float(own.abs().sigmoid()) if attribute.kind == "binary" else math.nan
+
+
+def _as_input(model: Model, image: Any) -> tuple[Tensor | None, Tensor]:
+    """The picture that the model sees, if it sees one, and the same as a batch."""
+    backbone = model.backbone
+    assert backbone is not None
+    if isinstance(image, Tensor) and isinstance(backbone, ReadyFeatures):
+        return None, image.cpu().float().reshape(1, -1)
+    if isinstance(image, Tensor):
+        batch = unit_images(image if image.ndim == 4 else image[None]).detach().cpu().float()
+        if batch.shape[:2] != (1, 3):
+            raise ValueError(f"image must be one of 3 x H x W, not {tuple(image.shape)}.")
+        return backbone.view((255 * batch[0]).movedim(0, -1)), batch
+    if isinstance(image, Image.Image):
+        image.save(file := io.BytesIO(), "TIFF", exif=image.getexif())
+        pixels = backbone.view(read_image(file))
+    elif isinstance(image, str | os.PathLike):
+        pixels = backbone.view(scan_images([Path(image).expanduser()])[0])
+    else:
+        raise ValueError(f"image must be a file, a Pillow image or a tensor, not {image!r:.60}.")
+    return pixels, pixels.movedim(-1, 0)[None]

@@ -1,0 +1,87 @@
+"""Name the class and concepts of new images, from a stored run alone."""
+
+import copy
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from hcbm.data.attributes import attributes
+from hcbm.data.images import find_images, scan_images
+from hcbm.models.base import Model, Output
+from hcbm.store.run import Run, load_run
+from hcbm.support.checks import listed
+from hcbm.support.machine import full_precision, pick_device
+from hcbm.support.progress import progress
+
+BATCH = 16
+Place = str | os.PathLike[str]
+
+
+@full_precision()
+def predict(
+    run: Run | Place, images: Place | Iterable[Place], *, device: str | torch.device | None = None
+) -> pd.DataFrame:
+    """A row an image: its ``class`` and ``probability`` (or ``target``), then its concepts.
+
+    A concept with named levels gets its likeliest or nearest one. Otherwise a binary concept is 0
+    or 1, and a numeric one is in its own units. A model with a short list also gives the classes
+    that are ``allowed``, with semicolons between them.
+
+    Args:
+        run: A run, its folder or its key.
+        images: Image files, or folders to search for them.
+        device: Where to compute; by default a GPU when there is one.
+    """
+    where = pick_device(device)
+    stored = run if isinstance(run, Run) else load_run(run)
+    model = copy.deepcopy(stored.model).eval()
+    assert model.backbone is not None
+    if model.reads == "concepts":
+        raise ValueError("The oracle reads true concepts, so it cannot predict from images.")
+    if isinstance(images, torch.Tensor):
+        raise ValueError("predict takes files. For tensors, call run.model or hcbm.explain.")
+    paths = [path for place in listed("images", images) for path in _image_files(place)]
+    files, tables = scan_images(paths), []
+    model.to(where)
+    with progress("Predicting", len(files), "image") as bar, torch.no_grad():
+        for rows in torch.arange(len(files)).split(BATCH):
+            batch = torch.stack([model.backbone.view(files[row]) for row in rows.tolist()])
+            tables.append(_named(model(batch.movedim(-1, 1).to(where)), model))
+            bar.update(len(rows))
+    table = pd.concat(tables, ignore_index=True)
+    table.insert(0, "image", [str(path) for path in paths])
+    return table
+
+
+def _image_files(given: Place) -> list[Path]:
+    place = Path(given).expanduser()
+    if not place.is_dir():
+        return [place]
+    found = find_images(place)
+    if not found:
+        raise ValueError(f"The folder {place} holds no images.")
+    return found
+
+
+def _named(output: Output, model: Model) -> pd.DataFrame:
+    schema = model.schema
+    columns: dict[str, Any]
+    if schema.regression:
+        columns = {"target": output.target.cpu().numpy()}
+    else:
+        probability, classes = output.target.softmax(dim=1).cpu().max(dim=1)
+        names = [schema.class_names[index] for index in classes.tolist()]
+        columns = {"class": names, "probability": probability.numpy()}
+    if output.concepts is None:
+        return pd.DataFrame(columns)
+
+    if model.shortlist is not None:
+        columns["allowed"] = ["; ".join(names) for names in model.shortlist.names(output.concepts)]
+    reserved, shown = {"image", *columns}, model.bottleneck.shown(output.concepts).cpu()
+    for each in attributes(schema):
+        columns[f"concept: {each.name}" if each.name in reserved else each.name] = each.words(shown)
+    return pd.DataFrame(columns)

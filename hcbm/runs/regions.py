@@ -1,0 +1,176 @@
+"""Score saliency maps, and locality masking, against the concepts' true regions."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from hcbm.analysis.evidence import concept_model
+from hcbm.analysis.locality import masking_change, pointing, share_inside
+from hcbm.analysis.saliency import METHODS, saliency
+from hcbm.data.dataset import Dataset, Regions, Split
+from hcbm.models.base import Model
+from hcbm.runs.attacks import framed
+from hcbm.runs.measure import remembered
+from hcbm.sources.cub.parts import PartRegions
+from hcbm.store.run import Run
+from hcbm.support.checks import listed, one_of, whole
+from hcbm.support.progress import progress
+from hcbm.support.seeds import generator
+from hcbm.training.assembly import seeded, threads_for
+
+RADII = (0.5, 1.0, 2.0)  # of a part's disc, as multiples of the usual
+MASKING = "masking"
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Images that show one attribute: the column that is present, its region and another's."""
+
+    rows: Tensor
+    columns: Tensor
+    own: dict[float, Tensor]  # by radius
+    other: Tensor
+
+
+def locality(
+    runs: Mapping[str, Run],
+    data: Dataset,
+    images: int = 50,
+    *,
+    steps: int = 32,
+    attributes: Sequence[str] | None = None,
+) -> pd.DataFrame:
+    """Score where concepts look, on data that says where they are: generated shapes and CUB.
+
+    Args:
+        runs: By name. They are scored on the same test images, in which the concept is present
+            and they all find it. The first is also scored with random weights, as ``untrained``.
+        data: What they were trained on.
+        images: How many for each attribute.
+        steps: As for ``saliency``.
+        attributes: Their names; by default all.
+
+    Returns:
+        A row for each model, attribute, saliency ``method`` and ``radius`` (a multiple of the
+        usual disc around a bird's part). It has the ``share`` of the map inside the region, how
+        often its highest pixel is there (``pointing``), and what a ``uniform`` map scores. The
+        method ``masking`` has the concept's ``own_change`` when its region is hidden, and the
+        ``other_change`` when another is.
+    """
+    if not isinstance(runs, Mapping) or not runs:
+        raise ValueError(f"runs must map names to runs, like {{'mine': run}}, not {runs!r:.60}.")
+    known = next(iter(runs.values())).schema.groups
+    groups = [one_of("An attribute", a, known) for a in listed("attributes", attributes or known)]
+    measure = partial(_scores, runs, data, whole("images", images), steps, groups)
+    settings = ["regions", list(runs), images, steps, groups]
+    return pd.DataFrame(remembered(list(runs.values()), data, settings, measure))
+
+
+def untrained(model: Model, seed: int) -> Model:
+    """The same architecture with new random weights throughout, its backbone included."""
+    blank = copy.deepcopy(model)
+    with seeded(seed):
+        for layer in blank.modules():
+            getattr(layer, "reset_parameters", lambda: None)()
+    return blank
+
+
+def framed_masks(model: Model, regions: Regions, row: int, columns: Tensor) -> Tensor:
+    """One image's masks, scaled and cropped as the image is."""
+    assert model.backbone is not None
+    return model.backbone.frame(regions.masks(torch.tensor([row]))[:, columns].float())[0] > 0.5
+
+
+def _scores(
+    runs: Mapping[str, Run], data: Dataset, count: int, steps: int, groups: Sequence[str]
+) -> list[Row]:
+    first = next(iter(runs.values()))
+    models = {name: concept_model(run.model, "Saliency") for name, run in runs.items()}
+    model = next(iter(models.values()))
+    models["untrained"] = untrained(model, first.seed)
+    eligible = ~data.test.concepts.isnan() & (first.schema.numeric | (data.test.concepts == 1))
+    for run in runs.values():
+        logits = run.predictions.concepts
+        assert logits is not None
+        eligible &= first.schema.numeric | (logits > 0)
+    some = torch.randperm(len(data.train), generator=generator(0, "colour"))[:100]
+    colour = framed(model, data.train, some).mean(dim=(0, 2, 3))
+
+    rows: list[Row] = []
+    with progress("Saliency", len(groups) * len(models), "set") as bar, threads_for(model):
+        for group in groups:
+            sample = _sample(model, data.test, eligible, group, count, first.seed)
+            if sample is None:
+                continue
+            images = framed(model, data.test, sample.rows)
+            for name, each in models.items():
+                about = {"data": data.name, "model": name, "seed": first.seed, "attribute": group}
+                about |= {"images": len(images), "key": runs.get(name, first).key}
+                found = _score_model(each, images, sample, colour, steps)
+                rows += [about | row for row in found]
+                bar.update()
+    return rows
+
+
+def _score_model(
+    model: Model, images: Tensor, sample: Sample, colour: Tensor, steps: int
+) -> list[Row]:
+    rows: list[Row] = []
+    for method in METHODS:
+        maps = saliency(model, images, sample.columns, method, steps=steps)
+        for radius, masks in sample.own.items():
+            scores = {
+                "share": share_inside(maps, masks),
+                "pointing": pointing(maps, masks),
+                "uniform": masks.float(),
+            }
+            rows.append({"method": method, "radius": radius} | _means(scores))
+    changes = {
+        name: masking_change(model, images, sample.columns, masks, colour)
+        for name, masks in (("own_change", sample.own[1.0]), ("other_change", sample.other))
+    }
+    areas = {"uniform": sample.own[1.0].float(), "other_area": sample.other.float()}
+    return [*rows, {"method": MASKING, "radius": 1.0} | _means(changes | areas)]
+
+
+def _means(scores: Mapping[str, Tensor]) -> Row:
+    return {name: values.mean().item() for name, values in scores.items()}
+
+
+def _sample(
+    model: Model, split: Split, eligible: Tensor, group: str, count: int, seed: int
+) -> Sample | None:
+    """Random images in which the attribute is in view, and every model rightly finds it."""
+    if (regions := split.regions) is None:
+        raise ValueError("Scoring saliency needs the concepts' regions, which this data lacks.")
+    by_radius: dict[float, Regions] = {1.0: regions}
+    if isinstance(regions, PartRegions):
+        by_radius = {r: replace(regions, radius=r * regions.radius) for r in RADII}
+    members, source = torch.tensor(model.schema.groups[group]), generator(seed, "regions", group)
+    firsts = torch.tensor([columns[0] for columns in model.schema.groups.values()])
+
+    rows, columns, owns, others = list[int](), [], [], []
+    for row in torch.randperm(len(split), generator=source).tolist():
+        if len(rows) < count and len(present := members[eligible[row, members]]):
+            own = [framed_masks(model, r, row, present[:1])[0] for r in by_radius.values()]
+            usual, rivals = (
+                own[list(by_radius).index(1.0)],
+                framed_masks(model, regions, row, firsts),
+            )
+            apart = rivals[2 * (rivals & usual).sum(dim=(1, 2)) < rivals.sum(dim=(1, 2))]
+            if all(mask.any() for mask in own) and len(apart):
+                rows.append(row)
+                columns.append(present[0])
+                owns.append(torch.stack(own))
+                others.append(apart[torch.randint(len(apart), (), generator=source)] & ~usual)
+    if not rows:
+        return None
+    masks = dict(zip(by_radius, torch.stack(owns, dim=1), strict=True))
+    return Sample(torch.tensor(rows), torch.stack(columns), masks, torch.stack(others))

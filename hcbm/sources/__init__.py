@@ -1,0 +1,1 @@
+"""A reader or generator for each source of data."""

@@ -1,0 +1,121 @@
+"""One call that reads any data set from disk."""
+
+import errno
+import json
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from hcbm.data.checks import checked
+from hcbm.data.dataset import Dataset
+from hcbm.sources.cub.layout import find_cub
+from hcbm.sources.cub.reader import read_cub
+from hcbm.sources.oai import is_oai, read_oai
+from hcbm.sources.shapes.folder import find_sets, read_shapes_folder
+from hcbm.sources.shapes.generate import concept_shapes
+from hcbm.sources.shapes.graded import graded_shapes
+from hcbm.sources.tables.options import Options
+from hcbm.sources.tables.read import read_tables
+
+
+def load(
+    path: str | Path | pd.DataFrame,
+    *,
+    image: str | None = None,
+    target: str | Sequence[str] | None = None,
+    split: str | None = None,
+    group: str | None = None,
+    concepts: Sequence[str] | None = None,
+    ignore: Sequence[str] | None = None,
+    kinds: Mapping[str, str | Sequence[Any]] | None = None,
+    missing: Sequence[str | float] | None = None,
+    task: Literal["classification", "regression"] | None = None,
+    classes: Any = None,
+    image_root: str | Path | None = None,
+    seed: int | None = None,
+    header_row: int | None = None,
+    sheet: str | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    per_image: bool = False,
+    overlap: Literal["remove", "keep"] = "remove",
+    symmetry: Literal["mirror", "all"] | None = None,
+) -> Dataset:
+    """Read a table, a DataFrame, class folders, CUB, OAI or a ConceptShapes folder.
+
+    What is not given is guessed. The result's ``notes`` say how, and its ``warnings`` what could
+    spoil a result. CUB takes ``classes`` and ``per_image``; the other options are for tables.
+
+    Args:
+        path: A CSV, TSV, JSON Lines or xlsx file, a DataFrame, a folder, or CUB's archive.
+        image: The column of image paths.
+        target: The column to predict, or a list of columns that each mark one class.
+        split: The column that says train, val or test.
+        group: The column, such as a patient's number, whose rows a drawn split keeps together.
+        concepts: The concept columns, in order. No other column becomes a concept.
+        ignore: Columns to leave out, even one called ``split`` or ``group``.
+        kinds: For any column, ``"binary"``, ``"categorical"``, ``"ordinal"``, ``"continuous"``
+            or ``"multiple"``; or an ordinal column's levels, lowest first.
+        missing: The values that, like a blank cell, mean that a label is missing.
+        task: ``"classification"`` or ``"regression"``.
+        classes: The classes to keep.
+        image_root: The folder at which image paths start; by default the table's own.
+        seed: For drawing the splits that the table lacks; by default 0.
+        header_row: The row, counted from 1, that names the columns.
+        sheet: The name of the workbook's sheet to read.
+        separator: The character between a text file's cells.
+        encoding: A text file's encoding, such as ``"cp1250"``.
+        decimal: The decimal mark, for numbers such as ``1,234``.
+        per_image: Keep CUB's 312 attributes of each image, in place of the 112 of each class.
+    """
+    arguments = locals() | {"path": None, "per_image": per_image or None}
+    arguments |= {"overlap": None, "symmetry": None}
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if image_root is not None:
+        given["image_root"] = Path(image_root).expanduser().absolute()
+    if isinstance(path, pd.DataFrame):
+        data = read_tables(path, Options.of(given))
+    else:
+        data = _read(path := Path(path).expanduser(), given)
+        options = json.loads(json.dumps(given, default=_for_json, skipkeys=True))
+        data = replace(data, source={"load": str(path.absolute()), "options": options})
+    data = checked(data, overlap, symmetry)
+    for warning in data.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return data
+
+
+def reopen(source: Mapping[str, Any]) -> Dataset:
+    """Repeat the call that a data set's ``source`` describes."""
+    if "concept_shapes" in source:
+        return concept_shapes(*source["concept_shapes"])
+    if "graded_shapes" in source:
+        return graded_shapes(*source["graded_shapes"])
+    return load(source["load"], **source["options"])
+
+
+def _for_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, Iterable) else str(value)
+
+
+def _read(path: Path, given: dict[str, Any]) -> Dataset:
+    if not path.exists():
+        raise FileNotFoundError(errno.ENOENT, f"{path} does not exist.")
+    layouts: list[Any] = [
+        ("CUB", find_cub, read_cub, ("classes", "per_image")),
+        ("OAI", is_oai, read_oai, ()),
+        ("a ConceptShapes folder", find_sets, read_shapes_folder, ()),
+    ]
+    for source, found, read, allowed in layouts:
+        if found(path):
+            if extra := [name for name in given if name not in allowed]:
+                raise ValueError(f"{extra[0]}= does not apply to {source}.")
+            return read(path, **given)
+    return read_tables(path, Options.of(given))

@@ -1,0 +1,202 @@
+"""From a CSV, TSV, JSON Lines or xlsx file to numbered rows of text."""
+
+import csv
+import io
+import json
+import re
+import sys
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import openpyxl
+from openpyxl.worksheet.cell_range import CellRange
+
+from hcbm.data.images import IMAGE_SUFFIX
+from hcbm.sources.tables.cells import as_text, clean, fold, quoted
+from hcbm.sources.tables.options import Options
+
+Row = tuple[int, list[str]]  # with its number as an editor shows it
+Sheet = tuple[list[Row], str, list[CellRange]]  # rows that are not blank, separator, merged areas
+
+WORKBOOKS = (".xlsx", ".xlsm")
+MAX_BYTES = 500_000_000
+MAX_ROWS = 1_000_000
+MAX_CELLS = 100_000_000
+TOP_ROWS = 50  # in which the header is looked for
+MERGED = re.compile(r"""<(?:\w+:)?mergeCell\s+ref=["'](\w+:\w+)""")
+NOT_UNICODE = "is not UTF-8, so its encoding is guessed to be cp1252"
+
+
+def read_rows(path: Path, options: Options, notes: list[str]) -> Sheet:
+    _check_size(path, path.stat().st_size)
+    if path.suffix.lower() in WORKBOOKS:
+        options.forbid(f"{path.name}, which is a workbook", "separator", "encoding")
+        return _read_workbook(path, options, notes)
+    if path.suffix.lower() in (".json", ".parquet"):
+        raise ValueError(f"Read {path.name} with pandas, and give hcbm.load the DataFrame.")
+    options.forbid(f"{path.name}, which is a text file", "sheet")
+    text = _decode(path, options.encoding, notes).lstrip("\ufeff")
+    if path.suffix.lower() == ".jsonl":
+        options.forbid(f"{path.name}, which is JSON Lines", "separator", "header_row")
+        return _filled(path, _records(path, text)), "", []
+    return _read_text(path, text, options)
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{path.name} holds {size:,} bytes; the limit is {MAX_BYTES:,}.")
+
+
+def _filled(path: Path, rows: Iterable[Row]) -> list[Row]:
+    kept, cells = [], 0
+    for row, raw in rows:
+        if any(cleaned := [sys.intern(clean(cell)) for cell in raw]):
+            kept.append((row, cleaned))
+            cells += len(raw)
+        if len(kept) > MAX_ROWS + TOP_ROWS or cells > MAX_CELLS:
+            limits = f"{MAX_ROWS:,} rows and {MAX_CELLS:,} cells"
+            raise ValueError(f"{path.name} is past the limits of {limits}.")
+    return kept
+
+
+def _records(path: Path, text: str) -> Iterator[Row]:
+    """A header of all the keys, as row 0, and then each line's values."""
+    records = {}
+    for row, line in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            records[row] = {**json.loads(line.strip() or "{}")}
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path.name}, row {row} is not one JSON object: {error}.") from error
+    keys = list({key: None for record in records.values() for key in record})
+    yield 0, keys
+    for row, record in records.items():
+        yield row, [as_text(record.get(key)) for key in keys]
+
+
+def _read_text(path: Path, text: str, options: Options) -> Sheet:
+    separator = options.separator
+    if declared := re.match(r'"?sep=([^"\r\n])[^\r\n]*', text, re.IGNORECASE):
+        separator, text = separator or declared[1], text[declared.end() :]
+
+    def fit(candidate: str) -> tuple[bool, int]:
+        top = [cells for _, cells in islice(_parse(text[:50_000], candidate), TOP_ROWS)]
+        top = [cells for cells in top if len(cells) > 1]
+        alike = max(Counter(map(len, top)).values(), default=0)
+        return any(map(options.names_target, top)), alike
+
+    separator = separator or max("\t;|, ", key=fit)
+    return _filled(path, _closed_quotes(path, text, separator)), separator, []
+
+
+def _parse(text: str, separator: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    start = 1
+    for cells in reader:
+        yield start, cells
+        start = reader.line_num + 1
+
+
+def _closed_quotes(path: Path, text: str, separator: str) -> Iterator[Row]:
+    """Refuse an open quote, which would swallow the rows after it without a word."""
+    row = width = 0
+    try:
+        # The text has no NUL, so a last row of one is in a cell only if a quote is still open.
+        for row, cells in _parse(text + "\n\0", separator):
+            if cells == ["\0"]:
+                return
+            width = max(width, len(cells))
+            for cell in (cell for cell in cells if "\n" in cell or "\r" in cell):
+                lines = re.split(r"[\r\n]+", cell)
+                # A second stray quote closes the first, with whole rows between them.
+                separators = cell.count(separator) + len(cells) - 1
+                parts = [part for line in lines for part in line.split(separator)]
+                whole_rows = separators == len(lines) * (width - 1)
+                holds_rows = whole_rows or any(map(IMAGE_SUFFIX.search, parts))
+                if cell.endswith("\0") or (separator in cell and holds_rows):
+                    problem = f"the quote before {quoted(lines[:1])} is never closed in its row"
+                    raise ValueError(f"{path.name}, row {row}: {problem}.")
+            yield row, cells
+    except csv.Error as error:
+        raise ValueError(f"{path.name}, row {row + 1}: {error}. Is a quote left open?") from error
+
+
+def _decode(path: Path, encoding: str | None, notes: list[str]) -> str:
+    content = path.read_bytes()
+    # Legacy encodings are left out: a table has too few words to tell them apart.
+    unicode = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+    match = charset_normalizer.from_bytes(content, cp_isolation=unicode).best()
+    guess = encoding or getattr(match, "encoding", "cp1252")
+    advice = "Save it as CSV UTF-8 or xlsx, give encoding=, or read it with pandas"
+    try:
+        text = content.decode(guess)
+    except LookupError as error:
+        raise ValueError(f"encoding must be a name such as 'cp1252', not {guess!r}.") from error
+    except UnicodeDecodeError as error:
+        row = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path.name}, row {row} is not {guess} text. {advice}.") from error
+    if "\0" in text:
+        row = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path.name}, row {row}: a NUL byte is not plain text. {advice}.")
+    if encoding is None and guess != "utf_8":
+        reading = f"is read as {guess}" if match else NOT_UNICODE
+        notes.append(f"{path.name} {reading}; encoding= changes that.")
+    return text
+
+
+def _read_workbook(path: Path, options: Options, notes: list[str]) -> Sheet:
+    try:
+        # openpyxl warns of the styles and extensions that it drops, none of which hold values.
+        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
+            _check_size(path, sum(member.file_size for member in archive.infolist()))
+            with (
+                closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as values,
+                closing(openpyxl.load_workbook(path, read_only=True)) as formulas,
+            ):
+                sheet = _choose_sheet(path, values.worksheets, options)
+                if len(values.worksheets) > 1:
+                    notes.append(f"Of {path.name}, only the sheet {sheet.title!r} is read.")
+                rows = _filled(path, _computed_rows(path, sheet, formulas[sheet.title]))
+                # openpyxl lists merged areas only if it holds every cell in memory.
+                merged = MERGED.findall(archive.read(sheet._worksheet_path).decode())
+                return rows, "", [CellRange(area) for area in merged]
+    except (zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
+        problem = "is damaged, locked by a password, or not an xlsx workbook"
+        raise ValueError(f"{path.name} {problem} ({error}).") from error
+
+
+def _choose_sheet(path: Path, sheets: list[Any], options: Options) -> Any:
+    if options.sheet is not None:
+        chosen = [sheet for sheet in sheets if fold(sheet.title) == fold(options.sheet)]
+    else:
+        visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        tops = {sheet: [*chain(*islice(_sheet_rows(sheet), TOP_ROWS))] for sheet in visible}
+        named = [sheet for sheet in visible if options.names_target(tops[sheet])]
+        chosen = [s for s in named if any(map(IMAGE_SUFFIX.search, tops[s]))] or named or visible
+    if len(chosen) != 1:
+        titles = quoted(sheet.title for sheet in sheets)
+        raise ValueError(f"{path.name} has the sheets {titles}; give one of them as sheet=.")
+    return chosen[0]
+
+
+def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # some programs record too small a size
+    return ([as_text(value) for value in row] for row in sheet.iter_rows(values_only=True))
+
+
+def _computed_rows(path: Path, values: Any, formulas: Any) -> Iterator[Row]:
+    """Refuse a formula with no stored result, which would pass for a blank cell."""
+    values.reset_dimensions()
+    for row, (cells, typed) in enumerate(zip(values, _sheet_rows(formulas), strict=True), 1):
+        for cell, text in zip(cells, typed, strict=True):
+            if cell.value is None and text.startswith("=") and cell.data_type == "n":
+                where = f"{path.name}, cell {cell.coordinate}"
+                advice = "Open the workbook in a spreadsheet program and save it"
+                raise ValueError(f"{where}: the formula {text!r} has no result. {advice}.")
+        yield row, [as_text(cell.value) for cell in cells]

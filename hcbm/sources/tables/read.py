@@ -1,0 +1,142 @@
+"""Put a data set together from a table and its images."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from hcbm.data.dataset import SPLITS, Dataset, Split
+from hcbm.data.images import refuse, scan_images
+from hcbm.sources.export import Description, read_description
+from hcbm.sources.tables import review
+from hcbm.sources.tables.cells import quoted
+from hcbm.sources.tables.concepts import read_concepts, sort_columns
+from hcbm.sources.tables.files import MAX_ROWS
+from hcbm.sources.tables.header import read_table
+from hcbm.sources.tables.options import Options
+from hcbm.sources.tables.paths import locate, naming_images, starting_points
+from hcbm.sources.tables.roles import find_roles
+from hcbm.sources.tables.sources import class_folders, find_tables, frame_table
+from hcbm.sources.tables.splits import assign_splits, read_splits
+from hcbm.sources.tables.table import Table, join
+from hcbm.sources.tables.targets import is_regression, one_target, read_amounts, read_classes
+
+
+def read_tables(path: Path | pd.DataFrame, options: Options) -> Dataset:
+    """Read a table, or a folder with one table, a table for each split, or class folders."""
+    notes: list[str] = []
+    if isinstance(path, pd.DataFrame):
+        options = replace(options, image_root=options.image_root or Path.cwd())
+        return _assemble(frame_table(path, "the DataFrame", options, notes), None, {})
+    folder = path if path.is_dir() else path.parent
+    name = folder.resolve().name if path.is_dir() or path.stem == "labels" else path.stem
+    if not (files := find_tables(path, notes)):
+        options = replace(options, image_root=path, task=options.task or "classification")
+        table = frame_table(class_folders(path, notes), f"the folder {name}", options, notes)
+        return replace(_assemble(table, folder, {}), name=name)
+    export = read_description(next(iter(files)))
+    if export and not options.target and options.task is None:
+        options = replace(options, task="classification" if export.class_names else "regression")
+    splits = {file.relative_to(folder).as_posix(): split for file, split in files.items()}
+    table = reduce(join, (read_table(folder / file, file, options, notes) for file in splits))
+    data = replace(_assemble(table, folder, splits, export), name=name)
+    return export.restore(data) if export else data
+
+
+def _assemble(
+    table: Table, folder: Path | None, files: dict[str, str], export: Description | None = None
+) -> Dataset:
+    """``files`` has the name and the split of each file in the folder that was read."""
+    if len(table) > MAX_ROWS:
+        raise ValueError(f"{table.name} has {len(table):,} rows; the limit is {MAX_ROWS:,}.")
+    table, notes = one_target(table), table.notes
+    known = {concept.name: concept for concept in export.concepts} if export else {}
+    roles = find_roles(table.without_asides())
+    table = _without_remarks(table, roles.image, table.options.image_root or folder or Path())
+    notes.insert(0, f"The {len(table):,} rows come from {table.name}.")
+    notes.append(f"The images are named in column {roles.image!r}.")
+    reasons = sort_columns(table, roles, known)
+    columns = [column for column in reasons if not reasons[column]]
+    table = replace(table, in_use=[roles.target, *columns])
+    warnings = [*review.giveaways(table, roles.target, columns)]
+
+    classes: list[str] = []
+    if is_regression(table, roles.target):
+        kept = torch.tensor(read_amounts(table, roles.target), dtype=torch.float32)
+    else:
+        classes, targets = read_classes(table, roles.target, export.class_names if export else [])
+        kept = torch.tensor([target for target in targets if target >= 0])
+    if len(kept) < len(table):
+        table = table.take([row for row, target in enumerate(targets) if target >= 0])
+        reasons = sort_columns(table, roles, known)
+        columns = [column for column in reasons if not reasons[column]]
+    notes += [f"Column {column!r} is ignored: it {why}." for column, why in reasons.items() if why]
+    concepts, labels = read_concepts(table, columns, known)
+    given = [files.get(name) for name, _ in table.places]
+    if roles.split is not None:
+        given = read_splits(table, roles.split)
+        notes.append(f"The splits are those in column {roles.split!r}.")
+
+    paths = _paths(table, roles.image, folder or Path(), given)
+    rows = _without_repeats(table, paths, given, {roles.target: kept, **labels})
+    values = torch.cat([torch.empty(len(table), 0), *labels.values()], dim=1)[rows]
+    table, kept, before = table.take(rows), kept[rows], [given[row] or "train" for row in rows]
+    origins = [table.where(row, roles.image) for row in range(len(table))]
+    images = scan_images([paths[row] for row in rows], origins, notes)
+    splits, groups = assign_splits(table, roles, before, kept, images, folder, files, warnings)
+
+    warnings += review.codes(table, roles.target, columns)
+    warnings += review.names(table, roles.target, classes, concepts)
+    members = [[i for i, split in enumerate(splits) if split == name] for name in SPLITS]
+    whole = Split(images, kept, values, groups=groups)
+    train, val, test = (whole.take(torch.tensor(own)) for own in members)
+    notes = list(dict.fromkeys(notes))
+    return Dataset("DataFrame", train, val, test, classes, concepts, notes=notes, warnings=warnings)
+
+
+def _without_remarks(table: Table, column: str, folder: Path) -> Table:
+    """Skip what looks like a remark or a total, unless it names an image that exists."""
+    cells = dict(zip(table.places, table.columns[column], strict=True))
+    images = naming_images({cells[place] for place in table.asides} - {""}, folder)
+    skipped = {place for place in table.asides if cells[place] not in images}
+    if skipped:
+        shown = quoted(f"{name}, row {row}" for name, row in sorted(skipped))
+        table.notes.append(f"Remarks, totals and repeated headers are skipped: {shown}.")
+    return replace(table, asides=skipped).without_asides()
+
+
+def _paths(table: Table, column: str, folder: Path, splits: Sequence[str | None]) -> list[Path]:
+    table.refuse(column, {""}, "names no image", "Fill it in, or remove the row.")
+    paths: list[Path] = []
+    for name, count in Counter(name for name, _ in table.places).items():
+        own, root = range(len(paths), len(paths) + count), table.options.image_root
+        folders = [root] if root else starting_points(folder / name)
+        paths += locate(table.take(own), column, splits[own.start :], folders)
+    return paths
+
+
+def _without_repeats(
+    table: Table, paths: list[Path], splits: list[str | None], labels: dict[str, torch.Tensor]
+) -> list[int]:
+    """Keep one row for each file in each split, and refuse rows that disagree about a file."""
+    first: dict[str, int] = {}
+    kept: dict[tuple[str, str | None], int] = {}
+    problems = []
+    for row, file in enumerate(map(os.path.normpath, paths)):
+        kept.setdefault((file, splits[row]), row)
+        other = first.setdefault(file, row)
+        for column, values in labels.items() if other != row else ():
+            if not values[row].allclose(values[other], rtol=0, atol=0, equal_nan=True):
+                cells, earlier = table.columns[column], "{}, row {}".format(*table.places[other])
+                clash = f"has {cells[row]!r} here, but {cells[other]!r} in {earlier}"
+                problems.append(f"{table.where(row, column)}: {paths[row].name!r} {clash}.")
+                break
+    refuse(problems, "Keep one row for each image.")
+    if repeats := len(table) - len(kept):
+        table.notes.append(f"Rows that repeat an earlier one are skipped: {repeats:,}.")
+    return list(kept.values())

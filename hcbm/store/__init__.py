@@ -1,0 +1,1 @@
+"""Keys, stored runs, formats and their migrations."""

@@ -1,0 +1,134 @@
+"""Train one run, or every combination of recipes, sizes and seeds."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import torch
+
+from hcbm.data.dataset import Dataset
+from hcbm.store.run import Run
+from hcbm.store.saving import PlannedRun
+from hcbm.support.checks import listed, seed_list, whole
+from hcbm.sweeps.runner import ALL, Runner, Size
+from hcbm.training.recipe import AnyRecipe, Recipe, as_recipe, named_recipes
+
+
+class SweepError(RuntimeError):
+    """Some runs failed. The others are stored, and ``table`` lists them."""
+
+    table: pd.DataFrame
+
+
+def failed(failures: Mapping[str, BaseException], table: pd.DataFrame) -> SweepError:
+    causes = [f"{name}: {type(error).__name__}: {error}" for name, error in failures.items()]
+    error = SweepError(
+        f"{len(failures)} of the runs failed. The others are stored, so running again tries only "
+        "these:\n" + "\n".join(causes)
+    )
+    error.table, error.__cause__ = table, next(iter(failures.values()))
+    return error
+
+
+def fit(
+    data: Dataset,
+    recipe: AnyRecipe,
+    size: int | None = None,
+    seed: int = 0,
+    *,
+    device: str | torch.device | None = None,
+) -> Run:
+    """Train a model and store it, or return the stored run if it has been trained before.
+
+    Args:
+        data: From ``concept_shapes``, ``graded_shapes``, ``load`` or ``from_tensors``.
+        recipe: A ``Recipe``, or a model's name or class for its defaults.
+        size: Training plus validation images a class (in all, for regression). None takes all.
+        seed: Picks the subset, the first weights, the order of the data and the dropout.
+        device: Where to train; by default a GPU when there is one.
+    """
+    with Runner(data, device, workers=1) as runner:
+        plan = runner.plan(as_recipe(recipe), size, seed)
+        [(_, run)] = runner.run([plan])
+    if isinstance(run, BaseException):
+        raise run
+    assert isinstance(run, Run)
+    _warn_of_divergence([plan] if run.status == "diverged" else [])
+    return run
+
+
+def sweep(
+    data: Dataset,
+    recipes: AnyRecipe | Iterable[AnyRecipe] | Mapping[str, AnyRecipe],
+    sizes: Size | Iterable[Size] = None,
+    seeds: int | Iterable[int] = 3,
+    *,
+    workers: int | None = None,
+    scheduler: Any = None,
+    device: str | torch.device | None = None,
+    lockstep: int | None = None,
+) -> pd.DataFrame:
+    """Train every recipe at every size with every seed, skipping the runs that are stored.
+
+    Args:
+        data: As for ``fit``.
+        recipes: Recipes, or models' names or classes. A dictionary of them gives each the name
+            that it has in the table's ``model`` column.
+        sizes: Subset sizes. None or ``"all"`` takes every image, and is ``"all"`` in the table.
+        seeds: How many seeds, counting from 0, or a list of them.
+        workers: Local processes: by default one a core, or one a GPU. 1 trains in this process,
+            as do brief sweeps and those that run a backbone at every step.
+        scheduler: An existing Dask cluster, as an address, a cluster object or a ``Client``.
+        device: As for ``fit``.
+        lockstep: How many runs of one architecture train together as one batched program: by
+            default 16 on a GPU and 1 on a CPU.
+
+    Returns:
+        A row a run: ``model``, ``size``, ``seed``, the run's metrics, ``status``, ``recipe``,
+        ``train_images``, ``val_images``, ``seconds``, and the ``key`` that ``load_run`` takes.
+
+    Raises:
+        SweepError: After the other runs have finished, if any failed.
+    """
+    named, size_list, seeds = named_recipes(recipes), listed("sizes", sizes), seed_list(seeds)
+    whole("runs", len(named) * len(size_list) * len(seeds))
+    with Runner(data, device, workers, scheduler, lockstep) as runner:
+        plans: dict[tuple[str, str], tuple[Recipe, PlannedRun]] = {}
+        for (name, recipe), size, seed in product(named, size_list, seeds):
+            plan = runner.plan(recipe, size, seed)
+            plans.setdefault((name, plan.key), (recipe, plan))  # a repeat would narrow intervals
+        outcomes = dict(runner.run([plan for _, plan in plans.values()]))
+
+    rows, failures, diverged = [], {}, []
+    for (name, key), (recipe, plan) in plans.items():
+        outcome = outcomes[key]
+        if isinstance(outcome, BaseException):
+            failures[f"{plan} ({key})"] = outcome
+        elif isinstance(outcome, Run):
+            rows.append(_row(name, recipe, outcome))
+            diverged += [plan] * (outcome.status == "diverged")
+    table = pd.DataFrame(rows)
+    last = [column for column in _DETAILS if column in table]
+    table = table[[column for column in table if column not in last] + last]
+    if failures:
+        raise failed(failures, table)
+    _warn_of_divergence(diverged)
+    return table
+
+
+_DETAILS = ("status", "recipe", "train_images", "val_images", "seconds", "key")
+
+
+def _row(name: str, recipe: Recipe, run: Run) -> dict[str, Any]:
+    details = run.details | {"status": run.status, "recipe": str(recipe), "key": run.key}
+    row = {"model": name, "size": run.size or ALL, "seed": run.seed} | run.metrics
+    return row | {column: details[column] for column in _DETAILS}
+
+
+def _warn_of_divergence(plans: list[PlannedRun]) -> None:
+    if plans:
+        names = "; ".join(map(str, plans))
+        message = f"Training diverged, so the metrics are NaN, for: {names}. Try a lower lr."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

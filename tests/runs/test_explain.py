@@ -1,0 +1,208 @@
+"""The shown explanation, and all that must agree with it."""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+from itertools import product
+
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import hcbm
+from hcbm.attacks.certify import verdict
+from hcbm.attacks.success import explanation
+from hcbm.cli import main
+from hcbm.data.attributes import attributes
+from hcbm.data.dataset import Concept
+from hcbm.data.schema import Schema
+from hcbm.models.base import Encoding
+from hcbm.runs.predict import _named
+from hcbm.support import memory
+from hcbm.training.assembly import assemble
+
+LEVELS = [
+    Concept(f"streaks: {level}", "categorical", "streaks") for level in ("none", "even", "odd")
+]
+VEIL = Concept("veil: present", levels=("absent", "present"))
+GRADE = Concept("grade", "ordinal", levels=("low", "high"))
+
+
+def untrained(concepts, seed, **fields):
+    schema = Schema(list("abc"), concepts, [(0.4, 0.7)] * len(concepts), (0, 1))
+    model = assemble(hcbm.Recipe("cbm", **fields), schema, seed).eval().requires_grad_(False)
+    model.readout.weight *= 5
+    return model
+
+
+def classes_by_explanation(model, seed):
+    source = torch.Generator().manual_seed(seed)
+    logits = 3 * torch.randn(2000, len(model.schema.concepts), generator=source)
+    logits[:200] *= 1e-9
+    table = _named(model(Encoding(logits)), model).drop(columns="probability")
+    return table.groupby(list(table.columns[1:]))["class"].nunique()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_behind_a_hard_bottleneck_the_same_shown_concepts_give_the_same_class(seed):
+    concepts = [*LEVELS, VEIL, GRADE, Concept("count", "ordinal"), Concept("flag")]
+    model = untrained(concepts, seed, bottleneck="hard", head_width=0)
+    assert classes_by_explanation(model, seed).max() == 1
+    model.bottleneck.as_shown = False  # as in runs of format 1
+    assert classes_by_explanation(model, seed).max() > 1
+
+
+@pytest.mark.parametrize(
+    ("bottleneck", "as_shown"), [("soft", True), ("hard", False), ("hard", True)]
+)
+def test_a_certificate_covers_every_value_that_is_shown_alike(bottleneck, as_shown):
+    axis, seen = torch.tensor([-12, -11.9, -1e-4, 1e-4, 11.9, 12]), set()  # the boxes' corners
+    logits = torch.cartesian_prod(*[axis] * 4)
+    for seed in range(12):
+        model = untrained([*LEVELS, VEIL], seed, bottleneck=bottleneck, head_width=0)
+        model.bottleneck.as_shown, classes = as_shown, defaultdict(set)
+        labels = model(Encoding(logits)).target.argmax(1).tolist()
+        for shown, label in zip(explanation(model, logits).tolist(), labels, strict=True):
+            classes[tuple(shown)].add(label)
+        for shown, found in classes.items():
+            seen.add(said := verdict(model, shown, min(found), 10))
+            assert (said == "safe") == (len(found) == 1) or said == "unknown"
+    assert "safe" in seen
+    assert ("attackable" in seen) != (bottleneck == "hard" and as_shown)
+
+
+@pytest.fixture(scope="module")
+def skin(shapes):
+    """ConceptShapes, with two of its concepts as one attribute of three levels."""
+
+    def relabelled(split):
+        level = (split.concepts[:, 1] + split.concepts[:, 2]).long()
+        return replace(split, concepts=torch.cat([torch.eye(3)[level], split.concepts[:, 3:]], 1))
+
+    splits = {name: relabelled(split) for name, split in shapes.splits.items()}
+    concepts = [*LEVELS, VEIL, *shapes.concepts[4:]]
+    return replace(shapes, **splits, concepts=concepts, concept_rates=None, source=None)
+
+
+def fit(data, model="cbm", **fields):
+    return hcbm.fit(data, hcbm.Recipe(model, epochs=4, lr=0.005, head_width=16, **fields))
+
+
+def test_a_hard_run_of_format_1_keeps_its_answers_and_is_not_called_safe(skin):
+    run = fit(skin, bottleneck="hard", regime="independent")
+    images = skin.test.images(slice(0, 80, 8))
+    assert set(hcbm.certify(run.model, images)) == {"safe"}
+    record = memory.read(run.path / "run.json")
+    del record["details"]["as_shown"]
+    memory.keep(run.path / "run.json", record)
+    old = hcbm.load_run(run.key).model
+    logits, _ = old.encode(images)
+    assert torch.equal(old(images).target, old.decide((logits > 0).float()))
+    assert "attackable" in hcbm.certify(old, images)
+
+
+def test_an_explanation_agrees_with_predict_and_a_correction_with_the_head(skin, tmp_path, capsys):
+    run = fit(skin)
+    Image.fromarray(skin.test.pixels[0].numpy()).save(file := tmp_path / "a.png")
+    why, [row] = hcbm.explain(run, file), hcbm.predict(run, file).to_dict("records")
+    assert (why.prediction, why.concept_share) == (row["class"], 1)
+    assert why.probabilities.max() == pytest.approx(row["probability"])
+    assert why.concepts["shown"].to_dict() == {name: row[name] for name in list(row)[3:]}
+    for same in (Image.open(file), skin.test.images([0])[0]):
+        assert hcbm.explain(run, same).probabilities.tolist() == pytest.approx(
+            why.probabilities.tolist(), abs=1e-5
+        )
+
+    labels = skin.test.concepts[40:41]
+    truth = {each.name: each.words(labels)[0] for each in attributes(run.schema)}
+    after = hcbm.explain(run, file, corrections=truth)
+    assert after.probabilities.tolist() == pytest.approx(
+        run.model.decide(labels).softmax(1)[0].tolist()
+    )
+    assert after.concepts["shown"].to_dict() == truth
+    assert after.before.prediction == why.prediction
+
+    assert main(["explain", run.key, str(file), "--correct", "streaks=Odd"]) == 0
+    assert "Before the corrections" in capsys.readouterr().out
+    for wrong, message in (
+        ({"streak": 1}, "Did you mean 'streaks'"),
+        ({"streaks": "od"}, "none, even, odd"),
+        ({"stripes": "perhaps"}, "no, yes"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            hcbm.explain(run, file, wrong)
+
+
+def test_effects_and_the_concepts_share_are_those_of_a_linear_head():
+    class Sum(nn.Module):
+        def forward(self, concepts, side):
+            lead = 4 * (concepts[:, 0] - 0.5) + side[:, 0]
+            return torch.stack([0 * lead, lead], dim=1)
+
+    class Split(nn.Module):
+        def forward(self, x):
+            return x[:, :2], x[:, 2:]
+
+    labels = torch.tensor([*product((0.0, 1.0), repeat=2)])
+    split = torch.cat([labels - 0.5, labels[:, :1]], 1), labels[:, 0].long(), labels
+    data = hcbm.from_tensors(split, split, split, concept_names=["<b>a</b>", "b"])
+    why = hcbm.explain(hcbm.adopt(data, Split(), Sum()), torch.tensor([50.0, 0, 6]))
+    assert why.concepts["effect"].tolist() == pytest.approx([2, 0])
+    assert why.concepts["confidence"].tolist() == pytest.approx([1, 0.5])
+    assert why.concept_share == pytest.approx(2 / 8)
+    assert "about 25%" in why._repr_html_()
+    assert "<b>a" not in why._repr_html_()
+
+
+def test_an_adopted_model_is_scored_measured_and_audited_and_left_as_it_was(shapes, tmp_path):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = nn.AvgPool2d(8), nn.BatchNorm2d(3), nn.Flatten(), nn.Dropout(0.1)
+        encode, decide = nn.Sequential(*layers, nn.Linear(192, 9)), nn.Linear(9, 10)
+    before = {name: value.clone() for name, value in encode.state_dict().items()}
+    run = hcbm.adopt(shapes, encode, decide, name="Theirs")
+    page = hcbm.audit(shapes, runs=[run], out=tmp_path / "a.html", images=2).read_text()
+    assert "<em>Theirs</em>" in page
+    assert encode.training
+    torch.testing.assert_close(encode.state_dict(), before, atol=0, rtol=0)
+
+    logits = encode.eval()(shapes.test.images())
+    torch.testing.assert_close(tuple(run.predictions), (decide(logits.sigmoid()), logits))
+    right = decide(shapes.test.concepts).argmax(1) == shapes.test.targets
+    assert hcbm.intervene(run, shapes)["error"].iloc[-1] == pytest.approx(
+        1 - right.double().mean().item()
+    )
+    decide.bias.data += 1
+    assert hcbm.adopt(shapes, encode, decide, name="Theirs").key != run.key
+    with pytest.raises(ValueError, match="was adopted"):
+        _ = hcbm.load_run(run.key).model
+    with pytest.raises(ValueError, match="decide failed on concepts of N x 9"):
+        hcbm.adopt(shapes, encode, nn.Linear(5, 10))
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        hcbm.Recipe("cbm", bottleneck="hard"),
+        hcbm.Recipe("standard"),
+        hcbm.Recipe.efficient("cbm_res"),
+        hcbm.Recipe("scm", backbone="test_resnet", weights="random", views=0),
+    ],
+    ids=str,
+)
+def test_an_export_gives_the_models_answers_in_onnx_runtime(skin, recipe, tmp_path):
+    run = hcbm.fit(skin, replace(recipe, epochs=1), 5)
+    assert main(["export", run.key, str(tmp_path / "m.onnx")]) == 0
+    [file] = tmp_path.iterdir()
+    session = onnxruntime.InferenceSession(file)
+    for count in (1, 5):
+        images = skin.test.images(slice(count)).contiguous()
+        found = [torch.from_numpy(part) for part in session.run(None, {"images": images.numpy()})]
+        expected = [part for part in run.model(images) if part is not None]
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    about = session.get_modelmeta().custom_metadata_map
+    assert json.loads(about["class_names"]) == skin.class_names
+    assert json.loads(about["concept_names"]) == skin.concept_names
+    assert b"site-packages" not in file.read_bytes()
