@@ -41,9 +41,12 @@ parts:
       - file: book/manual/parameters
       - file: book/manual/command-line
       - file: book/manual/own-data
+      - file: book/manual/splits
+      - file: book/manual/images
       - file: book/manual/datasets
       - file: book/manual/own-model
       - file: book/manual/training
+      - file: book/manual/backbones
       - file: book/manual/audit
       - file: book/manual/attacks
       - file: book/manual/store
