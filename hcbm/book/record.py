@@ -56,7 +56,7 @@ def record(name: str, steps: Sequence[Step], data: Dataset | None, folder: Path)
     path, table = folder / f"{name}.csv", pd.DataFrame()
     if path.exists():
         check_rows(before := recorded(name, folder), steps, data)
-        table = before.rows
+        write_csv(table := before.rows, path)  # in today's format, before the other file says so
     write_json(folder / f"{name}.json", {"format": FORMAT, "data": about_data(data)})
     made = {"hardware": hardware(pick_device(None)), "commit": _commit()}
     for step in steps:

@@ -13,7 +13,7 @@ from hcbm.support.checks import one_of
 from hcbm.support.files import check_format
 from hcbm.training.recipe import Recipe, is_field, named_recipes, option_defaults
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +51,8 @@ def recorded(name: str, folder: str | Path | None = None) -> Results:
     about = json.loads((folder / f"{name}.json").read_bytes())
     check_format(f"{name}.csv", about["format"], FORMAT)
     rows = pd.read_csv(folder / f"{name}.csv", dtype={"size": str, "key": str, "commit": str})
+    if about["format"] == 1 and "recipe" in rows:  # a bare name then meant the papers' settings
+        rows["recipe"] = rows["recipe"].str.replace(r"^(\w+)(?=\(|$)", r"\1.paper", regex=True)
     if "size" in rows:
         rows["size"] = [int(size) if size.isdecimal() else size for size in rows["size"]]
     for column in rows.select_dtypes(exclude=["number", "bool"]):

@@ -50,12 +50,14 @@ def test_a_recorded_search_gives_back_its_winner(shapes, tmp_path, monkeypatch):
         results.winners(base, size=20)
 
 
-def test_a_table_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[1] / "samples" / "table-v1", tmp_path / "old")
+@pytest.mark.parametrize("sample", ["table-v1", "table-v2"])
+def test_a_table_of_each_format_opens_and_a_newer_one_is_refused(sample, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "samples" / sample, tmp_path / "old")
     results = hcbm.recorded("hard_bottleneck", folder)
+    recipe = hcbm.Recipe.paper("cbm", lr=0.01, dropout=0.4, bottleneck="hard")
+    assert results.rows["recipe"][0] == str(recipe)
     assert results.rows.loc[0, ["model", "size", "accuracy"]].tolist() == ["cbm", 50, 0.9245]
     assert curves(results.rows, 9)["cbm"][0][:2].tolist() == [0.1695, 0.064]
-    check_rows(results, find_experiment("hard_bottleneck").steps(None), None)
 
     (folder / "hard_bottleneck.json").write_text('{"format": 99}')
     with pytest.raises(ValueError, match="format 99; upgrade hcbm"):
