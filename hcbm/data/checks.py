@@ -8,11 +8,13 @@ from hcbm.data.overlap import without_overlap
 from hcbm.data.scales import with_one_scale
 from hcbm.support.checks import one_of
 
+OVERLAPS = ("remove", "keep")
+
 
 def checked(data: Dataset, overlap: str = "remove", symmetry: str | None = None) -> Dataset:
     """The data as it is safe to train on. What cannot be made so is refused."""
     data = replace(data, symmetry=one_of("symmetry", symmetry, SYMMETRIES) or data.symmetry)
-    if one_of("overlap", overlap, ("remove", "keep")) == "remove":
+    if one_of("overlap", overlap, OVERLAPS) == "remove":
         data = without_overlap(data)
     check_labels(data)
     return with_one_scale(data)

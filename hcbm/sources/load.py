@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from hcbm.data.checks import checked
-from hcbm.data.dataset import Dataset
+from hcbm.data.checks import OVERLAPS, checked
+from hcbm.data.dataset import SYMMETRIES, Dataset
 from hcbm.sources.cub.layout import find_cub
 from hcbm.sources.cub.reader import read_cub
 from hcbm.sources.oai import is_oai, read_oai
@@ -20,6 +20,7 @@ from hcbm.sources.shapes.generate import concept_shapes
 from hcbm.sources.shapes.graded import graded_shapes
 from hcbm.sources.tables.options import Options
 from hcbm.sources.tables.read import read_tables
+from hcbm.support.checks import one_of
 
 
 def load(
@@ -49,7 +50,8 @@ def load(
     """Read a table, a DataFrame, class folders, CUB, OAI or a ConceptShapes folder.
 
     What is not given is guessed. The result's ``notes`` say how, and its ``warnings`` what could
-    spoil a result. CUB takes ``classes`` and ``per_image``; the other options are for tables.
+    spoil a result. Every source takes ``overlap`` and ``symmetry``, and CUB takes ``classes`` and
+    ``per_image`` too. The other options are for tables.
 
     Args:
         path: A CSV, TSV, JSON Lines or xlsx file, a DataFrame, a folder, or CUB's archive.
@@ -72,16 +74,23 @@ def load(
         encoding: A text file's encoding, such as ``"cp1250"``.
         decimal: The decimal mark, for numbers such as ``1,234``.
         per_image: Keep CUB's 312 attributes of each image, in place of the 112 of each class.
+        overlap: Where splits are given, ``"remove"`` takes the test set's copies and subjects out
+            of the other splits. ``"keep"`` leaves them as they are, to compare with a paper.
+        symmetry: What leaves every label true, so that training may do it to an image:
+            ``"mirror"`` swaps left and right, and ``"all"`` is every flip and quarter turn.
+            By default nothing does, but CUB and ConceptShapes come with their own.
     """
     arguments = locals() | {"path": None, "per_image": per_image or None}
-    arguments |= {"overlap": None, "symmetry": None}
     given = {name: value for name, value in arguments.items() if value is not None}
+    one_of("overlap", overlap, OVERLAPS)
+    one_of("symmetry", symmetry, SYMMETRIES)
     if image_root is not None:
         given["image_root"] = Path(image_root).expanduser().absolute()
+    own = {name: value for name, value in given.items() if name not in ("overlap", "symmetry")}
     if isinstance(path, pd.DataFrame):
-        data = read_tables(path, Options.of(given))
+        data = read_tables(path, Options.of(own))
     else:
-        data = _read(path := Path(path).expanduser(), given)
+        data = _read(path := Path(path).expanduser(), own)
         options = json.loads(json.dumps(given, default=_for_json, skipkeys=True))
         data = replace(data, source={"load": str(path.absolute()), "options": options})
     data = checked(data, overlap, symmetry)

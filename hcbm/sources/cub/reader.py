@@ -48,7 +48,8 @@ def read_cub(path: Path, *, classes: Classes = None, per_image: bool = False) ->
         splits.append(Split(files, targets, torch.from_numpy(labels[rows]).float(), regions))
     train, val, test = splits
     title = f"CUB ({len(chosen)} classes, {len(concepts)} concepts)"
-    return Dataset(title, train, val, test, [species[n] for n in chosen], concepts, notes=notes)
+    names = [species[number] for number in chosen]
+    return Dataset(title, train, val, test, names, concepts, notes=notes, symmetry="mirror")
 
 
 def _read_labels(

@@ -8,6 +8,8 @@ from torch import Tensor
 from hcbm.data.dataset import Concept
 
 CONCEPT_COUNTS = (5, 9)
+# The two halves of the background never share a colour, so "top" is still known after any turn.
+SYMMETRY = "all"
 SHAPES = {
     10: ("triangle", "rectangle", "ellipse", "hexagon"),
     15: ("triangle", "rectangle", "hexagon", "ellipse", "wedge"),

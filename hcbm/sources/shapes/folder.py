@@ -56,7 +56,18 @@ def read_shapes_folder(path: Path) -> Dataset:
     rates = definition.concept_rates(classes, concepts, int(percent[1]) / 100) if percent else None
     names, kinds = definition.class_names(classes), definition.first_concepts(concepts)
     name, notes = f"ConceptShapes ({folder.name})", [f"Labels are from {folder.name}/tables."]
-    return Dataset(name, train, val, test, names, kinds, TRAIN_SHARE, rates, notes)
+    return Dataset(
+        name,
+        train,
+        val,
+        test,
+        names,
+        kinds,
+        TRAIN_SHARE,
+        rates,
+        notes,
+        symmetry=definition.SYMMETRY,
+    )
 
 
 def _target(record: Record, pairs: list[tuple[str, str]]) -> int:

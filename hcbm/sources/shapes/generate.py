@@ -55,6 +55,7 @@ def concept_shapes(
         train_share=TRAIN_SHARE,
         concept_rates=rates,
         source=source_of("concept_shapes", classes, concepts, signal, int(per_class), seed),
+        symmetry=definition.SYMMETRY,
     )
 
 

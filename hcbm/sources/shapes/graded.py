@@ -51,7 +51,17 @@ def graded_shapes(images: int = 10000, seed: int = 0) -> Dataset:
     )
     concepts = [Concept(name, "ordinal") for name in NOISE]
     name, source = "Graded ConceptShapes (synthetic)", source_of("graded_shapes", int(images), seed)
-    return Dataset(name, train, val, test, [], concepts, TRAIN_SHARE, source=source)
+    return Dataset(
+        name,
+        train,
+        val,
+        test,
+        [],
+        concepts,
+        TRAIN_SHARE,
+        source=source,
+        symmetry=definition.SYMMETRY,
+    )
 
 
 def draw_labels(
