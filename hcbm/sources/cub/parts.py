@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -38,6 +38,10 @@ class PartRegions:
         if len({self.shapes[row] for row in rows.tolist()}) > 1:
             raise ValueError("These images differ in size; ask for one image's masks at a time.")
         return torch.stack([self._of(row) for row in rows.tolist()])
+
+    def take(self, rows: Tensor) -> "PartRegions":
+        ids, shapes = ([part[row] for row in rows.tolist()] for part in (self.ids, self.shapes))
+        return replace(self, ids=ids, shapes=shapes)
 
     def _of(self, row: int) -> Tensor:
         points, diagonals = _read(self.root)

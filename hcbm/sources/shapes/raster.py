@@ -88,6 +88,9 @@ class SceneRegions:
     scenes: Scenes
     parts: Sequence[str]  # for each concept: outline, face, shapes, top or bottom
 
+    def take(self, rows: Tensor) -> "SceneRegions":
+        return SceneRegions(self.scenes[rows], self.parts)
+
     def masks(self, rows: Tensor) -> Tensor:
         scenes = self.scenes[rows]
         (first, first_line), (second, second_line) = coverage(scenes, 0), coverage(scenes, 1)

@@ -34,6 +34,7 @@ class Options:
     separator: str | None = None
     encoding: str | None = None
     decimal: str | None = None
+    release: bool = False  # read the files as they were read for runs that predate ``overlap``
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
