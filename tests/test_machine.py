@@ -33,9 +33,6 @@ PRECISIONS = [f"b.{operation}.fp32_precision" for operation in OPERATIONS]
 OLDER = ["torch.get_float32_matmul_precision()", "b.cuda.matmul.allow_tf32"]
 OTHERS = [f"b.cudnn.{flag}" for flag in ("allow_tf32", "enabled", "benchmark", "deterministic")]
 NAMES = {"torch": torch, "b": torch.backends}
-newer_api = pytest.mark.skipif(
-    not hasattr(torch.backends, "fp32_precision"), reason="needs PyTorch 2.9"
-)
 
 
 def read(expression):
@@ -62,7 +59,6 @@ def around(setting):
     return before, inside, settings()
 
 
-@newer_api
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_precision_is_full_inside_and_the_callers_outside(setting):
@@ -74,7 +70,6 @@ def test_precision_is_full_inside_and_the_callers_outside(setting):
     assert after == before
 
 
-@newer_api
 def test_tf32_changes_no_run(shapes, monkeypatch, tmp_path, request):
     recipe = hcbm.Recipe("cbm", epochs=1)
     usual = hcbm.fit(shapes, recipe)

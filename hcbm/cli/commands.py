@@ -17,7 +17,8 @@ from hcbm.sources.export import check_empty
 from hcbm.sources.export import export as export_data
 from hcbm.sources.tables.options import LISTS
 from hcbm.support.checks import listed, number, one_of
-from hcbm.support.files import check_file_can_be_written, check_folder_can_be_written
+from hcbm.support.files import check_folder_can_be_written
+from hcbm.support.outputs import check_output
 from hcbm.support.text import csv_text, typed, write_csv
 from hcbm.training.recipe import DEFAULTS, Recipe
 
@@ -59,10 +60,10 @@ def inspect(args: Namespace) -> None:
 
 def sweep(args: Namespace) -> None:
     recipes = _recipes(args)
-    _check_out(args.out)
+    out = args.out and check_output(args.out, "sweep table", [args.data])
     table = hcbm.sweep(_data(args), recipes, typed(args.sizes), typed(args.seeds), **_cluster(args))
-    if args.out:
-        write_csv(table, args.out)
+    if out:
+        write_csv(table, out)
     metric = "rmse" if "rmse" in table else "accuracy"
     print(table[["model", "size", "seed", metric, "status", "key"]].to_string(index=False))
     print(f"\nMean test {metric} over seeds, with its 95% interval:")
@@ -71,20 +72,21 @@ def sweep(args: Namespace) -> None:
 
 def tune(args: Namespace) -> None:
     recipes, space = _recipes(args), _space(args.space)
-    _check_out(args.out)
+    out = args.out and check_output(args.out, "search table", [args.data])
     options = _given(args, "sampler", "trials", "prune", "seed") | _cluster(args)
     search = hcbm.tune(_data(args), recipes, args.size, space, **options)
-    if args.out:
-        write_csv(search.trials, args.out)
+    if out:
+        write_csv(search.trials, out)
     print(search.trials.drop(columns="key").to_string(index=False, na_rep=""))
     print("\nThe lowest validation loss:", *search.best.values(), sep="\n  ")
 
 
 def predict(args: Namespace) -> None:
-    _check_out(args.out)
-    table = hcbm.predict(args.run, args.images, device=args.device)
-    if args.out:
-        write_csv(table, args.out)
+    out = args.out and check_output(args.out, "prediction table", args.images)
+    run = hcbm.load_run(args.run)
+    table = hcbm.predict(run, args.images, device=args.device)
+    if out:  # without that column, a numeric target's header would be a label table's
+        write_csv(table.assign(predicted_by=run.key) if run.schema.regression else table, out)
     else:
         sys.stdout.write(csv_text(table))
 
@@ -122,7 +124,7 @@ def attack(args: Namespace) -> None:
 def audit(args: Namespace) -> None:
     from hcbm.runs.origin import data_of
 
-    _check_out(args.out)
+    check_output(args.out, "audit", [args.data, args.weights])
     options = _given(args, "backbone", "weights")
     for name, text in _given(args, "size", "seeds", "epochs", "images", "epsilon").items():
         options[name] = None if (name, text) == ("size", "all") else typed(text)
@@ -224,11 +226,6 @@ def _pairs(flag: str, texts: list[str], allowed: Collection[str]) -> dict[str, s
             raise ValueError(f"{flag} takes NAME=VALUE, not {text!r}.")
         pairs[one_of(f"The name after {flag}", name.replace("-", "_"), allowed)] = value
     return pairs
-
-
-def _check_out(path: Path | None) -> None:
-    if path is not None:
-        check_file_can_be_written("--out", path)
 
 
 def _cluster(args: Namespace) -> dict[str, Any]:

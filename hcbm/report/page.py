@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 
 from hcbm.store.tables import Results
 from hcbm.support.files import write_bytes
+from hcbm.support.outputs import check_output
 from hcbm.support.text import fenced, plain, write_csv
 
 FIGURES = Path("_build", "figures")  # where a script's figures go, without ``out``
@@ -29,6 +30,13 @@ class Page:
     profile: str | None = None
     out: Path | None = None  # a folder for its tables and figures
     parts: list[dict[str, Any]] | None = None  # what is shown, if it is being kept for a report
+
+    def begin(self, chapter: str, profile: str, out: Path | None) -> None:
+        """Start a chapter, unless ``out`` holds someone else's file under one of its names."""
+        for suffix, kind in (("csv", "chapter table"), ("png", "chapter figure")):
+            for path in out.glob(f"{chapter}-*.{suffix}") if out else ():
+                check_output(path, kind)
+        self.chapter, self.profile, self.out = chapter, profile, out
 
     def file(self, folder: Path, title: str, suffix: str) -> Path:
         return folder / f"{self.chapter}-{re.sub('[^a-z0-9_]+', '-', title.lower())}{suffix}"

@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +40,21 @@ def check_format(what: str, found: int, known: int) -> None:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yield a hidden path to write a file or folder at, then rename it to ``path``."""
+    """Yield a hidden path to write a file or folder at, then rename it to ``path``.
+
+    A link is written through, and a file that is rewritten keeps its mode and group.
+    """
+    path = path.resolve() if path.is_symlink() else path
     draft = path.with_name(f".partial-{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if old := path.is_file() and path.stat():
+            draft.touch(0o600)  # so that the new content is never more open than the old
         yield draft
+        if old:
+            with suppress(AttributeError, PermissionError):  # Windows has no groups
+                os.chown(draft, -1, old.st_gid)
+            draft.chmod(old.st_mode)
         draft.replace(path)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

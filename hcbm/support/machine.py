@@ -46,11 +46,7 @@ def full_precision() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        if hasattr(torch.backends, "fp32_precision"):
-            _ieee(undo)
-        else:  # before PyTorch 2.9
-            _highest(undo)
-            flags["allow_tf32"] = False
+        _ieee(undo)
         for name, value in flags.items():
             undo.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
             setattr(torch.backends.cudnn, name, value)
@@ -58,11 +54,6 @@ def full_precision() -> Iterator[None]:
             undo.enter_context(torch.autocast(device, enabled=False))
         with torch.inference_mode(False), torch.enable_grad():
             yield
-
-
-def _highest(undo: ExitStack) -> None:
-    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    torch.set_float32_matmul_precision("highest")
 
 
 def _ieee(undo: ExitStack) -> None:
@@ -80,7 +71,9 @@ def _ieee(undo: ExitStack) -> None:
         change(backend, "all", "none")
         undo.callback(write, backend, "matmul", read(backend, "matmul"))
         write(backend, "matmul", "none")
-    _highest(undo)  # the older setting raises if it disagrees with these
+    # The older setting raises if it disagrees with these.
+    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
     change("generic", "all", "ieee")
     for backend, operation in product(("cuda", "mkldnn"), ("conv", "rnn")):
         change(backend, operation, "ieee")

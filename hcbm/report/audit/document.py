@@ -14,7 +14,8 @@ from hcbm.report.audit import measures
 from hcbm.report.audit.sections import Audit
 from hcbm.report.page import PAGE
 from hcbm.support.checks import number, whole
-from hcbm.support.files import check_file_can_be_written, write_bytes
+from hcbm.support.files import write_bytes
+from hcbm.support.outputs import check_output
 
 STYLE = """
 body { font: 17px/1.55 system-ui, sans-serif; color: #222; max-width: 54rem; margin: 2rem auto;
@@ -58,7 +59,7 @@ def audit(
         images: How many test images to attack, for each run.
         epsilon: The most that the attack may change a pixel.
     """
-    path = None if out is None else check_file_can_be_written("out", Path(out).expanduser())
+    path = None if out is None else check_output(out, "audit", [weights])
     images = None if images is None else whole("images", images)
     epsilon = number("epsilon", epsilon, 0, 1)
     network = {"backbone": backbone, "weights": weights}
