@@ -9,11 +9,12 @@ from hcbm.sources.load import load, reopen
 from hcbm.store.run import Run
 
 
-def check_data(run: Run, data: Dataset) -> None:
+def check_data(run: Run, data: Dataset) -> Dataset:
+    """The data to measure the run on: ``data``, as the run read it."""
     if not isinstance(run, Run) or not isinstance(data, Dataset):
         raise TypeError(f"Give a run and its data set, not {run!r:.60} and {data!r:.60}.")
     if data.fingerprint() == run.details["fingerprint"]:
-        return
+        return data
     if not _redrawn(data, run.details.get("source") or {}):
         raise ValueError(
             f"The run {run.key} was trained on {run.details['data']}, whose images, labels or "
@@ -24,6 +25,7 @@ def check_data(run: Run, data: Dataset) -> None:
         "drawn on another processor, which can round a few pixels differently."
     )
     warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return data
 
 
 def _redrawn(data: Dataset, source: dict[str, Any]) -> bool:
