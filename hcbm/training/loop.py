@@ -114,7 +114,8 @@ def _with_list(problem: Problem, job: Job, free: Trained, device: torch.device) 
         trainer.test([result])
         assert result.predictions is not None
         # val_loss stays the free model's, since a class outside the list has a probability of 0.
-        result.scores = free.scores | {"val_accuracy": trainer.validate()["val_accuracy"][0]}
+        listed = {name: v[0] for name, v in trainer.validate().items() if "accuracy" in name}
+        result.scores = free.scores | listed
         for prefix, concepts in (("val_", val.logits), ("", result.predictions.concepts)):
             lengths = model.cpu().shortlist.allowed(concepts).sum(dim=1).double()
             result.scores[f"{prefix}certified"] = (lengths == 1).double().mean().item()
@@ -138,11 +139,11 @@ def _environment(device: torch.device) -> dict[str, str]:
 
 def rehearse(problem: Problem, job: Job, device: torch.device) -> None:
     """Take one step, so that a mistake in a model's loss shows before the real work starts."""
-    rows = job.subset.train[: max(2, job.recipe.batch_size)]
+    few = Subset(*(rows[: max(2, job.recipe.batch_size)] for rows in vars(job.subset).values()))
     if job.free is not None:
         return
     with _repeatable(problem, job, device):
-        _Trainer(problem, [replace(job, subset=Subset(rows, rows))], device).train_epoch(0)
+        _Trainer(problem, [replace(job, subset=few)], device).train_epoch(0)
 
 
 class _Trainer:
@@ -305,7 +306,13 @@ class _Trainer:
         elif self.schema.regression:
             scores["val_rmse"] = (output - targets).square().mean(-1).sqrt()
         else:
-            scores["val_accuracy"] = (output.argmax(-1) == targets).cpu().double().mean(-1)
+            right = (output.argmax(-1) == targets).cpu().double()
+            first = targets.view(-1, targets.shape[-1])[0]  # all members have the same counts
+            weights, counts = class_weights(first, self.schema.outputs), first.cpu().bincount()
+            scores["val_accuracy"] = right.mean(-1)
+            found = (right / counts[targets.cpu()]).sum(-1)
+            scores["val_balanced_accuracy"] = found / (counts > 0).sum()
+            scores["val_balanced_loss"] = target_loss(output, targets, self.schema, weights)
         return {name: values.reshape(-1).tolist() for name, values in scores.items()}
 
     def test(self, results: Sequence[Trained]) -> None:
@@ -357,7 +364,8 @@ def _record(job: Job, result: Trained, row: dict[str, float], team: Team, index:
     elif recipe.keep == "best_loss":
         keep = row is lowest_loss
     else:
-        keep = row is max(history, key=lambda past: past["val_accuracy"])
+        score = "val_balanced_accuracy" if recipe.balance_classes else "val_accuracy"
+        keep = row is max(history, key=lambda past: past[score])
     if keep:
         result.state, result.kept_epoch = team.state(index), len(history)
 

@@ -136,3 +136,21 @@ def test_what_has_no_meaning_is_refused(graded):
     continuous = replace(graded, concepts=[Concept(name, "continuous") for name in "abcdefghi"])
     with pytest.raises(ValueError, match="cannot round the continuous 'a'"):
         hcbm.fit(continuous, Recipe("cbm", bottleneck="hard"))
+
+
+def test_validation_has_balanced_scores_and_uneven_classes_keep_by_them(shapes):
+    rows = (shapes.val.targets == 0) | (torch.arange(len(shapes.val)) % 3 == 0)
+    data = replace(shapes, val=shapes.val.take(rows.nonzero()[:, 0]))
+    for balance in (False, True):
+        recipe = Recipe("standard", epochs=4, keep="best_accuracy", balance_classes=balance)
+        run = hcbm.fit(data, recipe)
+        output, targets = run.model(data.val.images()).target, data.val.targets
+        losses, right = (
+            F.cross_entropy(output, targets, reduction="none"),
+            output.argmax(1) == targets,
+        )
+        for name, values in (("loss", losses), ("accuracy", right.float())):
+            mean = torch.stack([values[targets == c].mean() for c in targets.unique()]).mean()
+            assert run.metrics[f"val_balanced_{name}"] == pytest.approx(mean.item(), abs=1e-5)
+        scores = run.history["val_balanced_accuracy" if balance else "val_accuracy"]
+        assert run.details["kept_epoch"] == scores.argmax() + 1

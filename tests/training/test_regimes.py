@@ -72,3 +72,26 @@ def test_the_oracle_is_the_independent_head_on_the_true_concepts(chapter):
     grades = model.decide(model.schema.standardise(data.test.concepts[:, 1:2]))
     rmse = (grades - data.test.targets).square().mean().sqrt().item()
     assert table["error"][3] == pytest.approx(rmse, abs=1e-5)
+
+
+class Own(hcbm.Model):
+    def __init__(self, design):
+        super().__init__(design)
+        self.concepts = torch.nn.Linear(design.features, design.concepts)
+        self.readout = design.readout(design.concepts)
+
+    def read(self, features):
+        return hcbm.Encoding(self.concepts(features.final))
+
+    def decide(self, concepts, side):
+        return self.readout(concepts)
+
+
+def test_an_own_model_is_swept_in_two_stages_on_cached_images():
+    source = torch.Generator().manual_seed(0)
+    labels = [torch.arange(count) % 2 for count in (20, 4, 4)]
+    data = hcbm.from_tensors(
+        *((torch.rand(len(y), 3, 20, 20, generator=source), y, y[:, None]) for y in labels)
+    )
+    table = hcbm.sweep(data, [Recipe(Own, epochs=1, regime="sequential")], seeds=2, workers=1)
+    assert table["status"].tolist() == ["complete"] * 2
