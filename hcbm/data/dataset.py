@@ -3,12 +3,15 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from hcbm.data.images import ImageFiles, resize
+from hcbm.data.levels import Scale
+from hcbm.support.checks import whole
 from hcbm.support.files import digest, tensor_digest
 
 Rows = slice | Sequence[int] | Tensor
@@ -39,14 +42,11 @@ class Regions(Protocol):
 
     def masks(self, rows: Tensor) -> Tensor: ...
 
+    def take(self, rows: Tensor) -> "Regions": ...
 
-@dataclass(frozen=True, eq=False)
-class _SomeRegions:
-    whole: Regions
-    rows: Tensor
 
-    def masks(self, rows: Tensor) -> Tensor:
-        return self.whole.masks(self.rows[rows])
+class Stretched(Tensor):
+    """Images that were squashed to a square, which a model that crops must not be given."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,28 +70,38 @@ class Split:
     def __repr__(self) -> str:
         return f"Split({len(self)} images)"
 
-    def images(self, rows: Rows = slice(None), size: int | None = None) -> Tensor:
+    def images(self, rows: Rows = slice(None), size: Any = None) -> Tensor:
         """Images as a model takes them: floats in [0, 1], N x 3 x H x W.
 
-        ``size`` scales each to a square, which images of mixed sizes need. Ready features come as
-        they are.
+        Images of mixed sizes need ``size``. A model or a run there gives them just as it sees them,
+        and a number squashes each to a square. Ready features come as they are.
         """
         numbers = self._numbers(rows)
         if isinstance(self.pixels, Tensor) and self.pixels.ndim == 2:
             return self.pixels[numbers]
         if size is None and isinstance(self.pixels, Tensor):
             return self.pixels[numbers].permute(0, 3, 1, 2) / 255
-        images = [self.pixels[row] for row in numbers.tolist()]
-        if size is not None:
-            images = [resize(image, size) for image in images]
+        backbone, pixels = getattr(getattr(size, "model", size), "backbone", None), self.pixels
+        if backbone is not None:
+            if isinstance(pixels, ImageFiles):
+                pixels = pixels.take(numbers).scaled(size.schema.scale)
+                numbers = torch.arange(len(pixels))
+            images = [backbone.view(pixels[row]) for row in numbers.tolist()]
+        elif size is not None:
+            images = [resize(pixels[row], whole("size", size)) for row in numbers.tolist()]
+        else:
+            images = [pixels[row] for row in numbers.tolist()]
         if len({image.shape for image in images}) > 1:
-            raise ValueError("These images differ in size; give size= to scale them to one.")
-        return torch.stack(images).permute(0, 3, 1, 2) / 255
+            raise ValueError(
+                "These images differ in size; give size=run.model, or a square's side."
+            )
+        batch = torch.stack(images).permute(0, 3, 1, 2) / 255
+        return batch.as_subclass(Stretched) if isinstance(size, Integral) else batch
 
     def take(self, rows: Tensor) -> "Split":
         """The images with these row numbers, in that order."""
         pixels = self.pixels[rows] if isinstance(self.pixels, Tensor) else self.pixels.take(rows)
-        regions = self.regions and _SomeRegions(self.regions, rows)
+        regions = self.regions and self.regions.take(rows)
         groups = self.groups and tuple(self.groups[row] for row in rows.tolist())
         return Split(pixels, self.targets[rows], self.concepts[rows], regions, groups)
 
@@ -105,13 +115,13 @@ class Split:
         """A hash of each image's content."""
         numbers = self._numbers(rows).tolist()
         if isinstance(self.pixels, ImageFiles):
-            return [self.pixels.digests[row] for row in numbers]
+            return [self.pixels.digest(row) for row in numbers]
         return [hashlib.sha256(self.pixels[row].numpy().tobytes()).hexdigest() for row in numbers]
 
     def image_digest(self) -> str:
         """A hash of the images' content and order, and not of where they are kept."""
         if isinstance(self.pixels, ImageFiles):
-            return digest(self.pixels.digests)
+            return digest(self.digests())
         return tensor_digest(self.pixels)
 
     def _numbers(self, rows: Rows) -> Tensor:
@@ -155,6 +165,11 @@ class Dataset:
         """How many there are, if ready features stand in for the images."""
         pixels = self.train.pixels
         return pixels.shape[1] if isinstance(pixels, Tensor) and pixels.ndim == 2 else None
+
+    @property
+    def scale(self) -> Scale:
+        """The values that are black and white in its deep and float images, if it has any."""
+        return self.train.pixels.scale if isinstance(self.train.pixels, ImageFiles) else None
 
     @property
     def splits(self) -> dict[str, Split]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -66,37 +66,49 @@ def blank(config: dict[str, Any]) -> Any:
 
 def load(name: str, config: dict[str, Any], file: str | None) -> Any:
     """The network with the weights of ``file``, or else its published ones."""
+    fill = partial(_filled, name, config)
+    return fill(None) if file is None else from_file(file, fill, lambda: blank(config))
+
+
+def with_current_names(state: State, config: dict[str, Any], prefix: str) -> State:
+    """A stored model's weights, of which those under ``prefix`` are a network's.
+
+    Versions of ``transformers`` name them differently, and only its own loader converts them.
+    """
+    stored = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+    with torch.random.fork_rng(devices=[]):
+        current = _filled("", config, stored).state_dict(prefix=prefix)
+    return {k: v for k, v in state.items() if not k.startswith(prefix)} | current
+
+
+def _filled(name: str, config: dict[str, Any], state: State | None) -> Any:
     from transformers import MODEL_MAPPING
 
     model = _architecture(config)
     kind: Any = MODEL_MAPPING[type(model)]
-
-    def fill(state: State | None) -> Any:
-        with _quietly():
-            network, found = kind.from_pretrained(
-                name if state is None else None,
-                config=model,
-                state_dict=state,
-                use_kernels=False,
-                weights_only=True,
-                ignore_mismatched_sizes=True,  # so that they are named below
-                output_loading_info=True,
-                **_options(model),
-            )
-        pooler = ("pooler.",) if model.model_type in UNPOOLED else ()
-        extra = [key for key in found["unexpected_keys"] if not key.startswith(pooler)]
-        compare(network, found["missing_keys"], extra, (k for k, *_ in found["mismatched_keys"]))
-        return network
-
-    return fill(None) if file is None else from_file(file, fill, lambda: blank(config))
+    with _quietly():
+        network, found = kind.from_pretrained(
+            name if state is None else None,
+            config=model,
+            state_dict=state,
+            use_kernels=False,
+            weights_only=True,
+            ignore_mismatched_sizes=True,  # so that they are named below
+            output_loading_info=True,
+            **_options(model),
+        )
+    pooler = ("pooler.",) if model.model_type in UNPOOLED else ()
+    extra = [key for key in found["unexpected_keys"] if not key.startswith(pooler)]
+    compare(network, found["missing_keys"], extra, (k for k, *_ in found["mismatched_keys"]))
+    return network
 
 
 def encode(network: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The features that the model pools for a classifier, and its stages as N x C x H x W maps."""
     kind, patch = network.config.model_type, getattr(network.config, "patch_size", None)
-    if kind.startswith("dino") and patch and x.shape[-1] % patch:  # else it would skip two edges
-        side = max(1, round(x.shape[-1] / patch)) * patch
-        x = F.interpolate(x, side, mode="bilinear", antialias=True)
+    if kind.startswith("dino") and patch and any(length % patch for length in x.shape[-2:]):
+        shape = [max(1, round(length / patch)) * patch for length in x.shape[-2:]]
+        x = F.interpolate(x, shape, mode="bilinear", antialias=True)  # else it skips two edges
     out = network(pixel_values=x, output_hidden_states=True, return_dict=True)
     final = out.last_hidden_state[:, 0] if kind in UNPOOLED else out.get("pooler_output")
     if final is None:
@@ -106,8 +118,9 @@ def encode(network: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         return final.flatten(1), maps
     if not isinstance(patch, int):
         return final.flatten(1), []
-    grid = x.shape[-1] // patch  # the patches come last, after any class and register tokens
-    return final, [tokens[:, -(grid**2) :].mT.unflatten(2, (grid, grid)) for tokens in maps]
+    grid = [length // patch for length in x.shape[-2:]]
+    # The patches come last, after any class and register tokens.
+    return final, [tokens[:, -grid[0] * grid[1] :].mT.unflatten(2, grid) for tokens in maps]
 
 
 def _architecture(config: dict[str, Any]) -> Any:

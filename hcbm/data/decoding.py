@@ -1,0 +1,216 @@
+"""A file's bytes as one upright picture, or a refusal that says why they are not one."""
+
+import io
+import math
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import imagecodecs
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
+
+MAX_PIXELS = 80_000_000
+TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+# Named, since Pillow would otherwise hand a PostScript file to Ghostscript.
+FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "PPM", "JPEG2000")
+DICOM = (
+    "it is a DICOM file. Choose a window, and convert it to PNG, as with DCMTK's "
+    "`dcmj2pnm --write-png --use-window 1 in.dcm out.png`; the manual's page on images says more"
+)
+STACK = "it is a stack of {} frames. Save the one that you mean, or their projection, by itself"
+# What a file's hash gains where its pixels are not those that earlier runs saw.
+INVERTED, REREAD = "-inverted", "-reread"
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Bytes that are ready to show, or *deep* numbers that a scale must bring to bytes."""
+
+    values: NDArray[Any]  # H x W x 1 or 3; NaN where there is no data
+    shape: tuple[int, int]  # of the file's picture, of which ``values`` may be a draft
+    opacity: NDArray[Any] | None = None  # H x W x 1 in [0, 1], for deep numbers
+    inverted: bool = False  # zero is white
+    mark: str = ""
+
+    @property
+    def deep(self) -> bool:
+        return self.values.dtype != np.uint8
+
+
+def decode(content: bytes, least: int | None = None) -> Picture:
+    """``least`` lets a JPEG stop at a draft with sides of that length, which is much faster."""
+    if content.startswith(b"PK\x03\x04"):
+        return _numbers(_from_archive(content)[..., None])
+    if content.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")) and content[128:132] != b"DICM":
+        return _from_tiff(content)
+    with _open(content) as image:
+        # A camera's JPEG holds its preview as a further frame.
+        if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:
+            raise ValueError(STACK.format(frames))
+        if (colours := _deep_colours(image, content)) is not None:
+            values = _upright(colours, image.getexif().get(ExifTags.Base.Orientation))
+            return _numbers(values, alpha=values.shape[2] in (2, 4))
+        width, height = image.size
+        drafted = least and image.draft(None, (least, least))
+        sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        shape = (width, height) if sideways else (height, width)
+        picture = from_pillow(image)
+        return Picture(picture.values, shape) if drafted else picture
+
+
+def from_pillow(image: Image.Image) -> Picture:
+    """Upright, with whatever is transparent laid on white."""
+    sixteen_bits = image.mode == "I" and image.format in ("PNG", "PPM")  # opened as 32
+    image.load()  # which turns a TIFF by itself
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        return _numbers(np.asarray_chkfinite(image, np.uint16 if sixteen_bits else None)[..., None])
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return _numbers(np.array(image.convert("RGB")))
+
+
+def begins_as_image(path: Path) -> bool:
+    """Whatever the file's name says."""
+    with path.open("rb") as file:
+        if file.read(132)[128:] == b"DICM":
+            return True
+        try:
+            return bool(Image.open(file, formats=FORMATS))
+        except Image.DecompressionBombError:
+            return True
+        except (OSError, ValueError):
+            return False
+
+
+def _numbers(values: NDArray[Any], alpha: bool = False, **rest: Any) -> Picture:
+    if alpha:
+        opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
+        values, rest["opacity"] = values[..., :-1], (values[..., -1:] / opaque).clip(0, 1)
+    return Picture(values, values.shape[:2], **rest)
+
+
+def _open(content: bytes) -> ImageFile.ImageFile:
+    if content[128:132] == b"DICM":
+        raise ValueError(DICOM)
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+    except UnidentifiedImageError:
+        known = f"{', '.join(FORMATS)}, NPZ"
+        raise ValueError(f"it is not an image in a known format ({known}). Convert it") from None
+    except Image.DecompressionBombError:
+        raise ValueError(TOO_LARGE) from None
+    _check_size(image.size)
+    return image
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_PIXELS:
+        raise ValueError(TOO_LARGE)
+
+
+def _deep_colours(image: ImageFile.ImageFile, content: bytes) -> NDArray[Any] | None:
+    """Colours of more than 8 bits, of which Pillow would keep only the upper 8."""
+    if image.mode not in ("RGB", "RGBA", "LA"):
+        return None
+    if image.format == "PNG" and content[24] == 16:
+        return imagecodecs.png_decode(content)
+    if image.format == "JPEG2000":
+        bits = content[content.index(b"\xff\x4f\xff\x51") + 42] % 128 + 1  # in its SIZ segment
+        return imagecodecs.jpeg2k_decode(content) << max(0, 16 - bits) if bits > 8 else None
+    if image.format == "PPM" and image.tile[0][0] != "raw":
+        codec, _, start, layout = image.tile[0]
+        if (top := int(layout[-1])) > 255:  # type: ignore[index]
+            body = content[start:]
+            found = np.frombuffer(body, ">u2") if codec == "ppm" else np.array(body.split(), int)
+            found = found[: 3 * image.height * image.width].reshape(image.height, image.width, 3)
+            return (found * (65_535 / top)).round().astype(np.uint16)
+    return None
+
+
+def _from_tiff(content: bytes) -> Picture:
+    with tifffile.TiffFile(io.BytesIO(content)) as tiff:
+        page = tiff.pages.first
+        _check_size((page.imagelength, page.imagewidth))
+        _check_single(tiff)
+        grey = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+        alpha = page.extrasamples[:1] in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
+        if grey and page.samplesperpixel > 1 + alpha:
+            count = page.samplesperpixel
+            raise ValueError(f"it has {count} channels that are not RGB. Save one, or three as RGB")
+        plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+        plain &= page.bitspersample == 8 and not page.extrasamples
+        lossy = page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
+        if page.dtype in (bool, np.uint8) and (lossy or not plain):
+            with _open(content) as image:  # palettes, CMYK, YCbCr and the like are Pillow's craft
+                return from_pillow(image)
+        if not grey and page.photometric != PHOTOMETRIC.RGB:
+            raise ValueError("its deep colours are neither grey nor RGB. Save it as RGB")
+        values = np.dstack(list(page.asarray(squeeze=False)[:, 0]))[
+            ..., : (1 if grey else 3) + alpha
+        ]
+        if values.dtype.kind not in "uif":
+            raise ValueError(f"its pixels are {values.dtype}, and not real numbers")
+        mark = REREAD * _once_misread(page, tiff.byteorder)
+        if page.extrasamples[:1] == (EXTRASAMPLE.ASSOCALPHA,):  # colours times their opacity
+            opacity: Any = _numbers(values, alpha).opacity
+            values[..., :-1] = values[..., :-1] / np.where(opacity > 0, opacity, 1)
+        known, no_data = values, page.tags.valueof("GDAL_NODATA")
+        if no_data is not None and values.dtype != np.uint8:
+            rounding = 1e-5 * (values.dtype.kind == "f")  # it is declared as text
+            blank = np.isclose(values.astype(float), float(no_data), rounding, 0, equal_nan=True)
+            if blank.any():
+                known, values, mark = values[~blank], np.where(blank, np.nan, values), REREAD
+        if not np.isfinite(known).all():
+            raise ValueError("it holds NaN or infinity, and does not declare that as no data")
+        values = _upright(values, page.tags.valueof("Orientation"))
+        inverted = page.photometric == PHOTOMETRIC.MINISWHITE
+        return _numbers(values, alpha, inverted=inverted, mark=INVERTED * inverted + mark)
+
+
+def _check_single(tiff: tifffile.TiffFile) -> None:
+    """Refuse a stack. A preview, a mask or a pyramid's level is smaller, or is marked as such."""
+    pages = [page.aspage() for page in tiff.pages]
+    sizes = [(page.imagelength, page.imagewidth) for page in pages]
+    if any(math.prod(size) > math.prod(sizes[0]) for size in sizes) or any(
+        math.prod(inner.shape) > math.prod(pages[0].shape) for inner in pages[0].pages or ()
+    ):
+        raise ValueError("its first picture is only a preview. Save the full one by itself")
+    alike = [page for page, size in zip(pages, sizes, strict=True) if size == sizes[0]]
+    frames = sum(page.imagedepth for page in alike if not page.is_reduced and not page.is_mask)
+    # ImageJ lists only the first frame of a long stack.
+    if (frames := max(frames, (tiff.imagej_metadata or {}).get("images", 1))) > 1:
+        raise ValueError(STACK.format(frames))
+
+
+def _once_misread(page: tifffile.TiffPage, order: str) -> bool:
+    """The layouts that were read as noise, so that nothing stored from them may be reused."""
+    compressed = page.compression != COMPRESSION.NONE
+    if page.dtype in (np.uint8, np.uint16):
+        return page.dtype == np.uint16 and page.shaped[0] > 1 and not compressed
+    return page.dtype in (np.int8, np.uint32) or (order == ">" and compressed)
+
+
+def _upright(values: NDArray[Any], orientation: int | None) -> NDArray[Any]:
+    values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
+    values = values[::-1] if orientation in (3, 4, 7, 8) else values
+    return values[:, ::-1] if orientation in (2, 3, 6, 7) else values
+
+
+def _from_archive(content: bytes) -> NDArray[Any]:
+    """The one-channel image in an ``.npz`` file, whose header is checked before it is unpacked."""
+    npy = np.lib.format
+    with zipfile.ZipFile(io.BytesIO(content)) as archive, archive.open("arr_0.npy") as file:
+        first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        _check_size(shape)
+        if dtype.kind not in "buif" or 0 in shape or sum(side > 1 for side in shape) != 2:
+            raise ValueError(f"arr_0 must be one channel of numbers, not {dtype} {shape}")
+        file.seek(0)
+        return np.asarray_chkfinite(npy.read_array(file, allow_pickle=False).squeeze())
