@@ -102,7 +102,7 @@ show_source(fooled)
 # already gets wrong are left out.
 
 # %% tags=["definitions"]
-VICTIM = hcbm.Recipe("cbm", lr=0.005, dropout=0.2)
+VICTIM = hcbm.Recipe.paper("cbm", lr=0.005, dropout=0.2)
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
@@ -110,12 +110,14 @@ run = hcbm.fit(data, replace(VICTIM, epochs=settings.epochs), settings.size, set
 
 gamma = 0.05 if settings.classes == 21 else 0.1
 options = {"epsilon": settings.epsilon, "gamma": gamma, "steps": settings.steps}
-first = hcbm.attack(run.model, data.test.images([0, 1]), data.test.targets[:2], **options)
+two = data.test.images([0, 1]), data.test.targets[:2]
+first = hcbm.attack(run.model, *two, method="masked", **options)
 first.outcomes
 
 # %% [markdown]
 # `hcbm.attack` takes any images. `hcbm.attack_run` gives it a run's own test images, a few at a
-# time, and stores the outcomes.
+# time, and stores the outcomes. `method="masked"` asks for Algorithm 1. Without it, both functions
+# run the [next chapter's](planned.ipynb) stronger attack.
 
 # %%
 found = {
@@ -204,7 +206,8 @@ def search_settings(data):
     run = hcbm.fit(data, VICTIM, 250)
 
     def trial(**tried):
-        return hcbm.attack_run(run, data, 200, "train", steps=800, **tried).summary()
+        attack = hcbm.attack_run(run, data, 200, "train", method="masked", steps=800, **tried)
+        return attack.summary()
 
     points = product([0.0015, 0.0005, 0.000375], [0.1, 0.05, 0.01])
     grid = pd.concat(trial(alpha=alpha, gamma=gamma, beta=-0.3) for alpha, gamma in points)
@@ -268,12 +271,12 @@ def on_shapes(plan):
             )
 
 
-@hcbm.experiment("attack_cub")
+@hcbm.experiment("attack_cub", overlap="keep")
 def on_birds(plan, data):
     papers = {"alpha": 1.7e-5, "beta": -0.1, "gamma": 0.1, "steps": 300}
     methods = {"masked": papers, "pgd": papers, "planned": {"epsilon": 1 / 255, "steps": 100}}
     for (pixels, count), (method, own) in product([(112, 100), (224, 160)], methods.items()):
-        recipe = hcbm.Recipe("cbm", backbone="resnet18.a1_in1k", lr=0.001, image_size=pixels)
+        recipe = hcbm.Recipe.paper("cbm", backbone="resnet18.a1_in1k", lr=0.001, image_size=pixels)
         labels = {"pixels": pixels, "method": method}
         plan.add(attack_one, data, recipe, None, 0, count, own | {"method": method}, **labels)
 
@@ -361,7 +364,8 @@ def each_beta(plan):
     grid = plan.recorded("attack_search").rows.query("stage == 'grid'")
     ten, many = (hcbm.concept_shapes(*counts) for counts in SETS)
     for (shapes, seed), beta in product([(ten, 0), (many, 0), (many, 1)], BETAS):
-        options = best_settings(grid[grid["data"] == shapes.name]) | {"beta": beta, "steps": 800}
+        options = best_settings(grid[grid["data"] == shapes.name])
+        options |= {"method": "masked", "beta": beta, "steps": 800}
         plan.add(attack_200, shapes, seed, "train", options, data=shapes.name, seed=seed, beta=beta)
 
 

@@ -29,6 +29,7 @@ import pandas as pd
 
 import hcbm
 from hcbm.book.parameters import read_parameters
+from hcbm.book.record import planned_rows
 from hcbm.models.embeddings import CEM
 from hcbm.report import attacks, findings, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
@@ -69,23 +70,25 @@ show_source(CEM.read, CEM.mix, CEM.decide)
 
 # %% tags=["definitions"]
 MODELS = {
-    "standard": hcbm.Recipe("standard"),
-    "cbm": hcbm.Recipe("cbm", head_width=0),
-    "hard": hcbm.Recipe("cbm", regime="independent", bottleneck="hard", head_width=0, head_lr=0.01),
-    "cbm_res": hcbm.Recipe("cbm_res"),
-    "cbm_skip": hcbm.Recipe("cbm_skip"),
-    "scm": hcbm.Recipe("scm"),
-    "cem": hcbm.Recipe("cem"),
-    "intcem": hcbm.Recipe("intcem"),
-    "mixcem": hcbm.Recipe("mixcem"),
-    "pcbm": hcbm.Recipe("pcbm"),
-    "pcbm_h": hcbm.Recipe("pcbm_h"),
-    "scbm": hcbm.Recipe("scbm"),
-    "CBM-Res + RandInt": hcbm.Recipe("cbm_res", random_interventions=0.25),
-    "CBM-Res + SIS": hcbm.Recipe("cbm_res", sis_weight=1),
-    "CBM-Res + list": hcbm.Recipe("cbm_res", shortlist=0.01),
-    "CEM + list": hcbm.Recipe("cem", shortlist=0.01),
-    # "Mine": hcbm.Recipe(Mine),
+    "standard": hcbm.Recipe.paper("standard"),
+    "cbm": hcbm.Recipe.paper("cbm", head_width=0),
+    "hard": hcbm.Recipe.paper(
+        "cbm", regime="independent", bottleneck="hard", head_width=0, head_lr=0.01
+    ),
+    "cbm_res": hcbm.Recipe.paper("cbm_res"),
+    "cbm_skip": hcbm.Recipe.paper("cbm_skip"),
+    "scm": hcbm.Recipe.paper("scm"),
+    "cem": hcbm.Recipe.paper("cem"),
+    "intcem": hcbm.Recipe.paper("intcem"),
+    "mixcem": hcbm.Recipe.paper("mixcem"),
+    "pcbm": hcbm.Recipe.paper("pcbm"),
+    "pcbm_h": hcbm.Recipe.paper("pcbm_h"),
+    "scbm": hcbm.Recipe.paper("scbm"),
+    "CBM-Res + RandInt": hcbm.Recipe.paper("cbm_res", random_interventions=0.25),
+    "CBM-Res + SIS": hcbm.Recipe.paper("cbm_res", sis_weight=1),
+    "CBM-Res + list": hcbm.Recipe.paper("cbm_res", shortlist=0.01),
+    "CEM + list": hcbm.Recipe.paper("cem", shortlist=0.01),
+    # "Mine": hcbm.Recipe.paper(Mine),
 }
 
 # %% [markdown]
@@ -145,27 +148,25 @@ def on_shapes(plan, models=MODELS):
     add_bench(plan, hcbm.concept_shapes(21, 9), models, 100, attack=(32, 100), dropout=0.2)
 
 
-@hcbm.experiment("bench_wbcatt")
+@hcbm.experiment("bench_wbcatt", overlap="keep", symmetry="all")
 def on_cells(plan, data, models=MODELS):
     add_bench(plan, data, models, 300, attack=(8, 20), **FEATURES)
 
 
-@hcbm.experiment("bench_cub")
+@hcbm.experiment("bench_cub", overlap="keep")
 def on_birds(plan, data, models=MODELS):
     published = {"intcem": {"policy_weight": 1, "growth": 1.5}, "mixcem": {"drop": 0.9}}
     add_bench(plan, data, models, None, attack=(8, 20), options=published, **FEATURES)
 
 
 # %% tags=["remove-input"]
-def with_new_rows(experiment, real=False, path=None, **load):
+def with_new_rows(experiment, path=None, **load):
     """The recorded table, and rows for the models that it lacks. Other data starts afresh."""
     results = hcbm.recorded(experiment.name)
-    if real and path is None:
+    if experiment.takes_data and path is None:
         return results, results.rows
-    data = hcbm.load(path, **load) if real else None
-    same = not real or data.fingerprint() == results.data["fingerprint"]
-    asked = results.rows["model"].map(lambda name: str(MODELS.get(name))) == results.rows["given"]
-    kept = results.rows[asked & same]
+    data = experiment.load(path, **load)
+    kept = results.rows[planned_rows(results, experiment.steps(data), data)]
     new = {name: recipe for name, recipe in MODELS.items() if name not in set(kept["model"])}
     if new:
         say(f"Computed now, for `{experiment.name}`: {', '.join(map(style.name, new))}.")
@@ -174,8 +175,8 @@ def with_new_rows(experiment, real=False, path=None, **load):
 
 found = {
     "ConceptShapes": with_new_rows(on_shapes),
-    "WBCAtt": with_new_rows(on_cells, True, settings.wbcatt),
-    "CUB": with_new_rows(on_birds, True, settings.cub, classes=50),
+    "WBCAtt": with_new_rows(on_cells, settings.wbcatt),
+    "CUB": with_new_rows(on_birds, settings.cub, classes=50),
 }
 origins = [results for results, _ in found.values()]
 bench = pd.concat([rows.assign(data=name) for name, (_, rows) in found.items()], ignore_index=True)

@@ -88,7 +88,8 @@ show_source(CBM)
 #
 # Nothing is tuned in this chapter. Adam takes batches of 16, and its learning rate starts at 0.001
 # and falls by 30% every five epochs; $w = 10$. Only the oracle differs, with a constant learning
-# rate of 0.01.
+# rate of 0.01. `Recipe.paper` gives these settings. For your own data use a plain `Recipe`, whose
+# [defaults](../book/manual/training.md) also allow for uneven classes and for few concepts.
 #
 # We train on subsets of the data. A subset of **size** $n$ has $n$ images of each class: $0.6n$ for
 # training and $0.4n$ for validation. We repeat each experiment with several random **seeds**. Each
@@ -100,7 +101,7 @@ show_source(CBM)
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
 models = ["standard", "cbm", "oracle"]
-recipes = [hcbm.Recipe(model, epochs=settings.epochs) for model in models]
+recipes = [hcbm.Recipe.paper(model, epochs=settings.epochs) for model in models]
 table = hcbm.sweep(data, recipes, sizes=[settings.size], seeds=settings.seeds)
 
 # %% tags=["remove-input"]
@@ -149,7 +150,7 @@ show_figure(
 # - A CBM's class depends only on its predicted concepts, which is what makes it readable.
 # - Its head is tiny. On a small subset the head gets few training steps before the learning rate
 #   has fallen. So before blaming the bottleneck for a gap, see whether [tuning](search.ipynb)
-#   closes the gap.
+#   or a wider head closes the gap. A plain `Recipe("cbm")` has at least 16 hidden units.
 # - The oracle shows the accuracy that the concepts give when none is misread.
 #
 # The [next chapter](hybrids.ipynb) keeps the concepts and adds a side channel.

@@ -66,7 +66,8 @@ settings = read_parameters(
 # and store them. Training then picks among the stored crops. A subset of size $n$ has up to $0.8n$
 # training and $0.2n$ validation images a class. Each model, with a soft and with a hard bottleneck,
 # is tuned on the paper's grid of six combinations of settings. The recorded runs search once, at
-# size 15, where the paper searches at every size.
+# size 15, where the paper searches at every size. As in the paper, the published splits stay as
+# they are (`overlap="keep"`), and the backbone sees a test image's centre crop (`Recipe.paper`).
 
 # %% tags=["definitions"]
 HYBRIDS = ["cbm_res", "cbm_skip", "scm"]
@@ -75,8 +76,8 @@ SIZES = (5, 10, 15, 20, 25, "all")
 
 
 def recipes(kind, backbone="resnet18.a1_in1k", **fields):
-    made = [hcbm.Recipe(m, bottleneck=kind, backbone=backbone, **fields) for m in MODELS[kind]]
-    return {recipe.name: recipe for recipe in made}
+    fields |= {"bottleneck": kind, "backbone": backbone}
+    return {model: hcbm.Recipe.paper(model, **fields) for model in MODELS[kind]}
 
 
 def search(data, bases, size):
@@ -84,7 +85,7 @@ def search(data, bases, size):
     return hcbm.tune(data, searched, None if size == "all" else size, prune=True)
 
 
-@hcbm.experiment("cub_search")
+@hcbm.experiment("cub_search", overlap="keep")
 def search_once(plan, data):
     def trials(base):
         return hcbm.tune(data, base, 15, prune=True).trials
@@ -95,7 +96,7 @@ def search_once(plan, data):
                 plan.add(trials, base, size=15, bottleneck=kind, model=name)
 
 
-@hcbm.experiment("cub")
+@hcbm.experiment("cub", overlap="keep")
 def soft_and_hard(plan, data, sizes=SIZES, seeds=range(3), tuning="recorded", **fields):
     once = min(15, max(15 if size == "all" else size for size in sizes))
     for kind in MODELS:
@@ -112,7 +113,7 @@ def soft_and_hard(plan, data, sizes=SIZES, seeds=range(3), tuning="recorded", **
 if settings.cub is None:
     results, settings.tuning = hcbm.recorded("cub"), "once"
 else:
-    data = hcbm.load(settings.cub, classes=settings.cub_classes)
+    data = hcbm.load(settings.cub, classes=settings.cub_classes, overlap="keep")
     fields = {"backbone": settings.backbone, "weights": settings.weights, "epochs": settings.epochs}
     results = soft_and_hard.run(
         data, sizes=settings.cub_sizes, seeds=settings.seeds, tuning=settings.tuning, **fields
@@ -164,7 +165,7 @@ say(f"Over all the sizes, the lead over the standard model in points is {', '.jo
 RATES = (0.0005, 0.001, 0.003)
 
 
-@hcbm.experiment("cub_challengers")
+@hcbm.experiment("cub_challengers", overlap="keep")
 def at_three_rates(plan, data):
     for rate in RATES:
         networks = [r for name, r in recipes("soft", lr=rate).items() if name != "oracle"]
@@ -188,7 +189,7 @@ say(f"Over all the sizes, the three hybrids lead the standard model by {lead.mea
 
 
 # %% tags=["definitions"]
-@hcbm.experiment("cub_scarce_fresh")
+@hcbm.experiment("cub_scarce_fresh", overlap="keep")
 def on_new_seeds(plan, data):
     bases = {name: r for name, r in recipes("soft").items() if name != "oracle"}
     papers = plan.recorded("cub_search").winners(bases, bottleneck="soft").values()
@@ -253,11 +254,11 @@ say(
 BACKBONES = {"ResNet-18": "resnet18.a1_in1k", "DINOv2": "facebook/dinov2-small"}
 
 
-@hcbm.experiment("backbones_cub")
+@hcbm.experiment("backbones_cub", overlap="keep")
 def two_backbones(plan, data):
     for features, backbone in BACKBONES.items():
-        models = ["standard", "cbm", *HYBRIDS]
-        made = [hcbm.Recipe(model, backbone=backbone, lr=0.001, views=0) for model in models]
+        fields = {"backbone": backbone, "lr": 0.001, "views": 0}
+        made = [hcbm.Recipe.paper(model, **fields) for model in ["standard", "cbm", *HYBRIDS]]
         plan.sweep(data, made, [5, "all"], range(5), features=features)
 
 

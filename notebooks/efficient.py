@@ -84,7 +84,8 @@ show_source(Block.turned, Block.forward)
 # %% [markdown]
 # This suits data whose labels do not depend on which way is up. ConceptShapes has *top* and
 # *bottom* concepts, but its two halves never share a colour, so the network can still tell the
-# halves apart after a turn.
+# halves apart after a turn. A data set says which flips and turns keep its labels, with
+# `symmetry=`, and `Recipe.efficient` uses only those.
 #
 # We chose the recipe from 45 trial runs on the three 9-concept sets, by their accuracy on
 # validation images. The trials used the training subsets of seeds 0 and 1, and more validation
@@ -108,16 +109,25 @@ show_table(findings.accuracy_table(table), caption)
 # %% tags=["definitions"]
 PAIR, SEEDS = ["standard", "cbm_res"], range(5)
 shapes = cache(hcbm.concept_shapes)
+EFFICIENT = {
+    "network": "equivariant", "flips": True, "shift": 4,
+    "schedule": "cosine", "lr": 0.0015, "dropout": 0.1, "epochs": 60,
+}  # fmt: skip
+
+
+def efficient(model, **changes):
+    """The recipe as recorded: the paper's in all else, so that the comparison is fair."""
+    return hcbm.Recipe.paper(model, **EFFICIENT | changes)
 
 
 @hcbm.experiment("efficient")
 def on_three_sets(plan):
     for seed, p in product(SEEDS, [10, 15, 21]):
         models = ["standard", "cbm", "cbm_res", "cbm_skip", "scm"] if p == 21 else PAIR
-        recipes = [hcbm.Recipe.efficient(model) for model in models]
+        recipes = [efficient(model) for model in models]
         plan.sweep(shapes(p), recipes, 50, seed, classes=p, concepts=9, signal=0.98)
     for seed in range(5, 10):  # five did not settle this set; the number was fixed before they ran
-        recipes = [hcbm.Recipe.efficient(model) for model in PAIR]
+        recipes = [efficient(model) for model in PAIR]
         plan.sweep(shapes(10), recipes, 50, seed, classes=10, concepts=9, signal=0.98)
 
 
@@ -168,7 +178,7 @@ bullets(*sentences)
 # %% tags=["definitions"]
 @hcbm.experiment("efficient_training")
 def on_the_papers_network(plan):
-    recipe = hcbm.Recipe.efficient("cbm_res", network="paper")
+    recipe = efficient("cbm_res", network="paper")
     for seed, p in product(SEEDS, [10, 15, 21]):
         plan.sweep(shapes(p), recipe, [50, 250], seed, classes=p, concepts=9, signal=0.98)
 
@@ -241,7 +251,7 @@ ABLATIONS = {
 @hcbm.experiment("efficient_ablation")
 def one_change_each(plan):
     for seed, change in product(SEEDS, ABLATIONS):
-        recipe = hcbm.Recipe.efficient("cbm_res", **ABLATIONS[change])
+        recipe = efficient("cbm_res", **ABLATIONS[change])
         plan.sweep(shapes(21), recipe, 50, seed, change=change, classes=21, concepts=9, signal=0.98)
 
 
@@ -286,22 +296,22 @@ def score_on_theirs(theirs, recipe, size, seed):
     return pd.DataFrame([{"accuracy": accuracy, "status": run.status, "key": run.key}])
 
 
-@hcbm.experiment("efficient_authors", generated=True)
+@hcbm.experiment("efficient_authors", generated=True, overlap="keep")
 def on_authors_images(plan, data):
-    tuned = plan.recorded("search").winners(PAIR, classes=10)
+    tuned = plan.recorded("search").winners(map(hcbm.Recipe.paper, PAIR), classes=10)
     cases = [("efficient", 50), ("paper", 50), ("paper", 250)]
     more = product(range(5, 20), ["cbm_res"], cases[::2])  # for the pair that a verdict compares
     for seed, model, (training, size) in [*product(SEEDS, PAIR, cases), *more]:
-        recipe = tuned[model] if training == "paper" else hcbm.Recipe.efficient(model)
+        recipe = tuned[model] if training == "paper" else efficient(model)
         labels = {"training": training, "model": model, "size": size, "seed": seed}
         plan.add(score_on_theirs, data, recipe, size, seed, **labels, recipe=str(recipe))
 
 
-@hcbm.experiment("efficient_wbcatt")
+@hcbm.experiment("efficient_wbcatt", overlap="keep", symmetry="all")
 def on_cells(plan, data):
     for seed in SEEDS:
-        plan.sweep(data, map(hcbm.Recipe.efficient, PAIR), 50, seed, training="efficient")
-        plan.sweep(data, PAIR, [50, 250], seed, training="paper")
+        plan.sweep(data, map(efficient, PAIR), 50, seed, training="efficient")
+        plan.sweep(data, map(hcbm.Recipe.paper, PAIR), [50, 250], seed, training="paper")
 
 
 # %% tags=["remove-input"]

@@ -75,7 +75,7 @@ show_source(CBMRes, CBMSkip)
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
 models = ["standard", "cbm", "cbm_res", "cbm_skip"]
-recipes = [hcbm.Recipe(model, epochs=settings.epochs) for model in models]
+recipes = [hcbm.Recipe.paper(model, epochs=settings.epochs) for model in models]
 soft = hcbm.sweep(data, recipes, sizes=[settings.size], seeds=settings.seeds)
 
 # %% tags=["remove-input"]
@@ -94,7 +94,8 @@ bullets(*(findings.comparison(soft, m, rival) for rival in ("cbm", "standard") f
 # channel.
 
 # %%
-recipes = [hcbm.Recipe(m, epochs=settings.epochs, bottleneck="hard") for m in ("cbm", "cbm_res")]
+fields = {"epochs": settings.epochs, "bottleneck": "hard"}
+recipes = [hcbm.Recipe.paper(model, **fields) for model in ("cbm", "cbm_res")]
 hard = hcbm.sweep(data, recipes, sizes=[settings.size], seeds=settings.seeds)
 
 # %% tags=["remove-input"]

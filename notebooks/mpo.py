@@ -69,7 +69,8 @@ show_source(hcbm.mpo)
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
 models = ["cbm", "cbm_res", "cbm_skip", "scm"]
-recipes = [hcbm.Recipe(m, epochs=settings.epochs, bottleneck=settings.bottleneck) for m in models]
+fields = {"epochs": settings.epochs, "bottleneck": settings.bottleneck}
+recipes = [hcbm.Recipe.paper(model, **fields) for model in models]
 table = hcbm.sweep(data, recipes, settings.size, settings.seeds).query("status == 'complete'")
 
 truth = data.test.concepts
@@ -83,7 +84,7 @@ show_figure(
     plots.mpo_curves({"": table}, all_absent, settings.concepts),
     f"MPO at size {settings.size}",
     f"{data.name}. Means of {table['seed'].nunique()} seeds, with 95% intervals as bands. "
-    "Every model has its default settings.",
+    "No model is tuned.",
 )
 say(findings.concept_quality(table, all_absent))
 

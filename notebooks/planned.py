@@ -88,7 +88,7 @@ settings = read_parameters(
 # other seeds are a fairer test of it.
 
 # %% tags=["definitions"]
-VICTIM = hcbm.Recipe("cbm", lr=0.005, dropout=0.2)  # as in the last chapter
+VICTIM = hcbm.Recipe.paper("cbm", lr=0.005, dropout=0.2)  # as in the last chapter
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
@@ -468,7 +468,7 @@ VICTIMS = {
     "cbm_res": replace(VICTIM, model="cbm_res"),
     "cbm_skip": replace(VICTIM, model="cbm_skip"),
     "scm": replace(VICTIM, model="scm"),
-    "cbm_untuned": hcbm.Recipe("cbm"),
+    "cbm_untuned": hcbm.Recipe.paper("cbm"),
 }
 
 

@@ -113,7 +113,7 @@ def one_concept(data, concept, cbm, size, seeds, weight=1.0):
 
 
 # %%
-cbm = hcbm.Recipe("cbm", head_width=50, epochs=settings.epochs)
+cbm = hcbm.Recipe.paper("cbm", head_width=50, epochs=settings.epochs)
 if settings.oai is None:
     data = hcbm.graded_shapes()
 else:
@@ -145,7 +145,7 @@ show_table(
 # %% tags=["definitions"]
 @hcbm.experiment("one_concept")
 def table_one(plan):
-    cbm = hcbm.Recipe("cbm", head_width=50, epochs=30)
+    cbm = hcbm.Recipe.paper("cbm", head_width=50, epochs=30)
     sets = (hcbm.graded_shapes(), 1000), (hcbm.concept_shapes(10, 5), 100)
     for seed, (images, size) in product(range(5), sets):
         for concept in [*images.concept_names, "all"]:
@@ -280,15 +280,16 @@ def agreement(data, recipes, size, seed):
 
 @hcbm.experiment("attribution")
 def on_shapes(plan):
-    images, recipes = hcbm.concept_shapes(10, 9), regimes(hcbm.Recipe("cbm", head_width=50), 9)
+    images = hcbm.concept_shapes(10, 9)
+    recipes = regimes(hcbm.Recipe.paper("cbm", head_width=50), 9)
     for seed in range(5):
         plan.add(agreement, images, recipes, 100, seed, data=images.name, size=100, seed=seed)
 
 
-@hcbm.experiment("attribution_cub")
+@hcbm.experiment("attribution_cub", overlap="keep")
 def on_birds(plan, data):
     fields = {"backbone": "resnet18.a1_in1k", "lr": 0.001, "head_width": 0}
-    cbm = hcbm.Recipe("cbm", balance_concepts=True, **fields)
+    cbm = hcbm.Recipe.paper("cbm", balance_concepts=True, **fields)
     recipes = regimes(cbm, len(data.concept_names), weight=0.01)
     for seed in range(3):
         plan.add(agreement, data, recipes, None, seed, data=data.name, size="all", seed=seed)

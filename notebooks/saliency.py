@@ -75,9 +75,13 @@ settings = read_parameters(
 
 
 # %% tags=["definitions"]
-def train(data, size, seed, **fields):
+ON_SHAPES = hcbm.Recipe.paper("cbm")
+ON_BIRDS = hcbm.Recipe.paper("cbm", backbone="resnet18.a1_in1k", lr=0.001)
+
+
+def train(data, base, size, seed):
     """A joint and an independent CBM, as Koh et al. set them up, and on shapes a hybrid too."""
-    base, concepts = hcbm.Recipe("cbm", **fields), len(data.concept_names)
+    concepts = len(data.concept_names)
     cbm, weight = replace(base, head_width=50), concepts
     if base.backbone:
         cbm, weight = replace(base, head_width=0, balance_concepts=True), concepts * 0.01
@@ -93,7 +97,8 @@ def train(data, size, seed, **fields):
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
-by_seed = [train(data, settings.size, seed, epochs=settings.epochs) for seed in settings.seeds]
+base = replace(ON_SHAPES, epochs=settings.epochs)
+by_seed = [train(data, base, settings.size, seed) for seed in settings.seeds]
 
 blue = data.concept_names.index("blue face")
 rows = data.test.concepts[:, blue].nonzero()[:4, 0]
@@ -154,7 +159,7 @@ def on_shapes(plan):
     images = hcbm.concept_shapes(10, 9)
 
     def scores(seed):
-        return hcbm.locality(train(images, 100, seed), images, 50)
+        return hcbm.locality(train(images, ON_SHAPES, 100, seed), images, 50)
 
     for seed in range(5):
         plan.add(scores, seed, data=images.name, seed=seed)
@@ -239,10 +244,10 @@ def shrunk(values):
     return (99 * values / values.quantile(0.995)).nan_to_num().clamp(max=99).round().int().tolist()
 
 
-@hcbm.experiment("saliency_maps_cub")
+@hcbm.experiment("saliency_maps_cub", overlap="keep")
 def maps_of_birds(plan, data):
     def draw(attribute):
-        runs = train(data, None, 0, backbone="resnet18.a1_in1k", lr=0.001)
+        runs = train(data, ON_BIRDS, None, 0)
         bird = maps.example(runs, data, runs["joint"].schema.groups[attribute], steps=16)
         marks = maps.marks(runs["joint"], data, bird.row, MARKED, SIDE)
         about = {"right": bird.right, "marks": marks, "region": shrunk(bird.regions.any(dim=0))}
@@ -291,10 +296,10 @@ show_figure(
 
 
 # %% tags=["definitions"]
-@hcbm.experiment("saliency_cub")
+@hcbm.experiment("saliency_cub", overlap="keep")
 def on_birds(plan, data):
     def scores(seed):
-        runs = train(data, None, seed, backbone="resnet18.a1_in1k", lr=0.001)
+        runs = train(data, ON_BIRDS, None, seed)
         return hcbm.locality(runs, data, 6, steps=16, attributes=PARTS)
 
     for seed in range(3):
@@ -366,10 +371,10 @@ def shares_by_part(run, data, count=12):
     return means.assign(images=len(birds), key=run.key)
 
 
-@hcbm.experiment("saliency_parts_cub")
+@hcbm.experiment("saliency_parts_cub", overlap="keep")
 def on_each_part(plan, data):
     def scores(seed):
-        runs = train(data, None, seed, backbone="resnet18.a1_in1k", lr=0.001)
+        runs = train(data, ON_BIRDS, None, seed)
         return pd.concat(shares_by_part(run, data).assign(model=name) for name, run in runs.items())
 
     for seed in range(5):
@@ -402,9 +407,9 @@ if settings.cub is None:
         "[get CUB](../book/manual/datasets.md) and run `hcbm book -p cub PATH`."
     )
 else:
-    photos = hcbm.load(settings.cub, classes=settings.cub_classes)
-    network = {"backbone": settings.backbone, "weights": settings.weights, "lr": 1e-3}
-    pair = train(photos, None, 0, epochs=settings.epochs, **network)
+    photos = hcbm.load(settings.cub, classes=settings.cub_classes, overlap="keep")
+    network = {"backbone": settings.backbone, "weights": settings.weights}
+    pair = train(photos, replace(ON_BIRDS, epochs=settings.epochs, **network), None, 0)
     steps = 2 if settings.profile == "smoke" else 32
     for attribute in PARTS:
         bird = maps.example(pair, photos, pair["joint"].schema.groups[attribute], steps=steps)

@@ -70,7 +70,7 @@ show_source(SCM)
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
 models = ["standard", "cbm_res", "scm"]
-recipes = [hcbm.Recipe(model, epochs=settings.epochs) for model in models]
+recipes = [hcbm.Recipe.paper(model, epochs=settings.epochs) for model in models]
 table = hcbm.sweep(data, recipes, sizes=[settings.size], seeds=settings.seeds)
 
 # %% tags=["remove-input"]

@@ -86,7 +86,7 @@ show_source(preset)
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
-untuned = {model: hcbm.Recipe(model, epochs=settings.epochs) for model in settings.models}
+untuned = {model: hcbm.Recipe.paper(model, epochs=settings.epochs) for model in settings.models}
 cluster = {"workers": settings.workers, "scheduler": settings.scheduler, "device": settings.device}
 search = hcbm.tune(
     data, untuned, settings.size, "paper", trials=settings.trials, prune=settings.prune, **cluster
@@ -234,19 +234,21 @@ MODELS, CLASSES = ["standard", "cbm", "cbm_res", "cbm_skip", "scm"], [10, 15, 21
 shapes = cache(hcbm.concept_shapes)
 
 
-def trials_of(model, classes):
-    return hcbm.tune(shapes(classes), model, size=100, prune=True).trials
+def trials_of(recipe, classes):
+    return hcbm.tune(shapes(classes), recipe, size=100, prune=True).trials
 
 
 @hcbm.experiment("search")
 def whole_grid(plan):
     for p, model in product(CLASSES, MODELS):
-        plan.add(trials_of, model, p, classes=p, size=100, bottleneck="soft", model=model)
+        recipe = hcbm.Recipe.paper(model)
+        plan.add(trials_of, recipe, p, classes=p, size=100, bottleneck="soft", model=model)
 
 
 # %% tags=["remove-input"]
 full = hcbm.recorded("search")
-best = {p: winners_table(full.winners(MODELS, classes=p)) for p in CLASSES}
+bases = [hcbm.Recipe.paper(model) for model in MODELS]
+best = {p: winners_table(full.winners(bases, classes=p)) for p in CLASSES}
 show_table(pd.concat(best, names=["Classes"]).reset_index("Classes"), effort(full.rows, 50), full)
 show_figure(
     plot_trials(full.rows.query("classes == 21")), "Every trial with 21 classes", SCALE, full

@@ -71,7 +71,7 @@ show_source(draw_subset)
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
 fields = {"epochs": settings.epochs, "bottleneck": settings.bottleneck}
-recipes = {model: hcbm.Recipe(model, **fields) for model in settings.models}
+recipes = {model: hcbm.Recipe.paper(model, **fields) for model in settings.models}
 cluster = {"workers": settings.workers, "scheduler": settings.scheduler, "device": settings.device}
 
 
@@ -115,13 +115,14 @@ show_table(findings.accuracy_table(table))
 # %% tags=["definitions"]
 HYBRIDS = ["cbm_res", "cbm_skip", "scm"]
 MODELS = ["standard", "cbm", *HYBRIDS, "oracle"]
+UNTUNED = {model: hcbm.Recipe.paper(model) for model in MODELS}
 CLASSES, SIZES, SEEDS = [10, 15, 21], [50, 100, 150, 200, 250], range(10)
 shapes = cache(hcbm.concept_shapes)
 
 
 @hcbm.experiment("data_efficiency")
 def full_sweep(plan):
-    winners = {p: plan.recorded("search").winners(MODELS, classes=p) for p in CLASSES}
+    winners = {p: plan.recorded("search").winners(UNTUNED, classes=p) for p in CLASSES}
     for seed, p, size in product(SEEDS, CLASSES, SIZES):
         plan.sweep(shapes(p), winners[p], size, seed, classes=p, concepts=9, signal=0.98)
 
@@ -202,9 +203,9 @@ ROUNDS = ["data_efficiency", "untuned_standard", "challengers", "finalists"]
 
 def challengers_of(search, p):
     """By their description, which is how a table names them."""
-    winners = {q: search.winners("standard", classes=q)["standard"] for q in CLASSES}
+    winners = {q: search.winners(UNTUNED, classes=q)["standard"] for q in CLASSES}
     others = [recipe for recipe in winners.values() if recipe != winners[p]]
-    defaults = [hcbm.Recipe(model) for model in MODELS if model != "oracle"]
+    defaults = [UNTUNED[model] for model in MODELS if model != "oracle"]
     return {str(recipe): recipe for recipe in defaults + others}
 
 
@@ -218,7 +219,7 @@ def runs_in(plan, tables):
 def at_its_defaults(plan):
     """The comparison that matters most has all ten seeds, whatever the first two say."""
     for seed, p in product(SEEDS, CLASSES):
-        plan.sweep(shapes(p), "standard", 50, seed, classes=p, **SHAPES)
+        plan.sweep(shapes(p), UNTUNED["standard"], 50, seed, classes=p, **SHAPES)
 
 
 @hcbm.experiment("challengers")
@@ -279,7 +280,8 @@ show_table(
 @hcbm.experiment("scarce_fresh")
 def on_new_seeds(plan):
     search, models = plan.recorded("search"), ["standard", *HYBRIDS]
-    papers = {str(r): r for r in search.winners(models, classes=15).values()}
+    winners = search.winners(UNTUNED, classes=15)
+    papers = {str(winners[model]): winners[model] for model in models}
     known = challengers_of(search, 15) | papers
     runs = runs_in(plan, ROUNDS).query("classes == 15 and size == 50")
     ours = hcbm.best_on_validation(runs[runs["model"].isin(models)])

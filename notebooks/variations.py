@@ -49,7 +49,7 @@ settings = read_parameters(
 # We take the [search's winners](search.ipynb) for 10 classes, and try each change on its own.
 
 # %%
-winners = hcbm.recorded("search").winners(settings.models, classes=10)
+winners = hcbm.recorded("search").winners(map(hcbm.Recipe.paper, settings.models), classes=10)
 recipes = [replace(recipe, epochs=settings.epochs) for recipe in winners.values()]
 rounded = [replace(recipe, bottleneck="hard") for recipe in recipes]
 changes = {
@@ -81,9 +81,13 @@ SIZES, SEEDS = [50, 250], range(5)
 shapes = cache(hcbm.concept_shapes)
 
 
+def tuned(plan, models, classes):
+    return plan.recorded("search").winners(map(hcbm.Recipe.paper, models), classes=classes)
+
+
 @hcbm.experiment("signal")
 def weaker_signal(plan):
-    best = plan.recorded("search").winners(MODELS, classes=10)
+    best = tuned(plan, MODELS, classes=10)
     for seed, s, size in product(SEEDS, [0.5, 0.6, 0.7, 0.8, 0.9, 1.0], SIZES):
         plan.sweep(shapes(10, 9, s), best, size, seed, classes=10, concepts=9, signal=s)
 
@@ -91,13 +95,13 @@ def weaker_signal(plan):
 @hcbm.experiment("five_concepts")
 def fewer_concepts(plan):
     for seed, p, size in product(SEEDS, [10, 15, 21], SIZES):
-        best = plan.recorded("search").winners(MODELS, classes=p)
+        best = tuned(plan, MODELS, classes=p)
         plan.sweep(shapes(p, 5), best, size, seed, classes=p, concepts=5, signal=0.98)
 
 
 @hcbm.experiment("hard_bottleneck")
 def rounded_concepts(plan):
-    soft = plan.recorded("search").winners(["cbm", *HYBRIDS], classes=10)
+    soft = tuned(plan, ["cbm", *HYBRIDS], classes=10)
     best = [replace(recipe, bottleneck="hard") for recipe in soft.values()]
     for seed, size in product(SEEDS, SIZES):
         plan.sweep(shapes(10, 9), best, size, seed, classes=10, concepts=9, signal=0.98)
@@ -145,7 +149,7 @@ for n, useless in runs.query("signal == 0.5").groupby("size"):
 # %% tags=["definitions"]
 @hcbm.experiment("useless_fresh")
 def useless_on_new_seeds(plan):
-    best = plan.recorded("search").winners(["standard", *HYBRIDS], classes=10)
+    best = tuned(plan, ["standard", *HYBRIDS], classes=10)
     for seed, size in product(range(5, 29), SIZES):
         plan.sweep(shapes(10, 9, 0.5), best, size, seed, classes=10, concepts=9, signal=0.5)
 
@@ -186,7 +190,7 @@ bullets(*(findings.tally(five.rows, HYBRIDS, rival) for rival in ("standard", "c
 @hcbm.experiment("five_fresh")
 def fewer_on_new_seeds(plan):
     for seed, p, size in product(range(5, 15), [10, 15, 21], SIZES):
-        best = plan.recorded("search").winners(["standard", *HYBRIDS], classes=p)
+        best = tuned(plan, ["standard", *HYBRIDS], classes=p)
         plan.sweep(shapes(p, 5), best, size, seed, classes=p, concepts=5, signal=0.98)
 
 

@@ -63,21 +63,25 @@ settings = read_parameters(
 # | Fine-tuned | $\min_{\theta, \psi} \mathcal L(f_\theta \circ \phi_\psi)$ | ImageNet | new crops |
 # | From scratch | the same, with the small network | random weights | 64 × 64 pixels |
 #
-# Each is one `Recipe`, and none is tuned.
+# Each is one recipe, and none is tuned. `symmetry="all"` says that a cell keeps its labels when it
+# is mirrored or turned. To compare with published results, we keep WBCAtt's splits as they are
+# (`overlap="keep"`), though a few images are in two of them, and we use `Recipe.paper`. With your
+# own images, leave out `overlap` and use a plain `Recipe`. Copies of test images are then taken out
+# of training, the backbone sees the whole image, and a rare class counts as much as a common one.
 
 # %% tags=["definitions"]
 HYBRIDS = ["cbm_res", "cbm_skip", "scm"]
 MODELS = ["standard", "cbm", *HYBRIDS]
 
 
-@hcbm.experiment("wbcatt")
+@hcbm.experiment("wbcatt", overlap="keep", symmetry="all")
 def three_networks(plan, data, size=100, seeds=range(3), epochs=50, **network):
     if not data.class_names:
         raise ValueError(f"This chapter compares accuracies, and {data.name} has no classes.")
     network = {"backbone": "resnet18.a1_in1k"} | network
-    frozen = hcbm.Recipe("cbm_res", lr=0.001, epochs=epochs, **network)
+    frozen = hcbm.Recipe.paper("cbm_res", lr=0.001, epochs=epochs, **network)
     finetuned = replace(frozen, finetune=True, lr=None, epochs=max(1, epochs // 5))
-    scratch = hcbm.Recipe("cbm_res", epochs=epochs)
+    scratch = hcbm.Recipe.paper("cbm_res", epochs=epochs)
 
     plan.sweep(data, frozen, size, seeds, network="frozen")
     plan.sweep(data, finetuned, size, seeds, network="finetuned")
@@ -89,7 +93,7 @@ def three_networks(plan, data, size=100, seeds=range(3), epochs=50, **network):
 if settings.wbcatt is None:
     results = hcbm.recorded("wbcatt")
 else:
-    data = hcbm.load(settings.wbcatt)
+    data = hcbm.load(settings.wbcatt, overlap="keep", symmetry="all")
     network = {"backbone": settings.backbone, "weights": settings.weights}
     results = three_networks.run(
         data, size=settings.wbcatt_size, seeds=settings.seeds, epochs=settings.epochs, **network
@@ -170,11 +174,11 @@ if about["concepts"]:
 BACKBONES = {"ResNet-18": ("resnet18.a1_in1k", 128), "DINOv2": ("facebook/dinov2-small", 126)}
 
 
-@hcbm.experiment("backbones_wbcatt")
+@hcbm.experiment("backbones_wbcatt", overlap="keep", symmetry="all")
 def two_backbones(plan, data):
     for features, (backbone, side) in BACKBONES.items():
         fields = {"backbone": backbone, "image_size": side, "lr": 0.001, "views": 0}
-        recipes = [hcbm.Recipe(model, **fields) for model in MODELS]
+        recipes = [hcbm.Recipe.paper(model, **fields) for model in MODELS]
         plan.sweep(data, recipes, [25, 250], range(5), features=features)
 
 

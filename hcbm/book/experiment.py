@@ -1,25 +1,32 @@
 """A long experiment: defined in its chapter as a list of steps, and found there by name."""
 
+import dis
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from inspect import signature
+from inspect import getclosurevars, signature
 from itertools import product
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import pandas as pd
+from torch import nn
 
 from hcbm.analysis.metrics import mpo
 from hcbm.book.record import Step, about_data
 from hcbm.data.dataset import Dataset
 from hcbm.data.subsets import check_size
+from hcbm.models.base import Model
+from hcbm.sources.load import load
 from hcbm.store.run import Run, load_run
 from hcbm.store.tables import Results, recorded
 from hcbm.support.checkout import book_root
 from hcbm.support.checks import listed, one_of
-from hcbm.sweeps.runner import ALL
+from hcbm.support.files import digest
+from hcbm.support.identity import code_of
+from hcbm.sweeps.runner import ALL, Runner
 from hcbm.sweeps.sweep import sweep
 from hcbm.training.recipe import Recipe, named_recipes
 
@@ -32,9 +39,11 @@ class Plan:
 
     folder: Path | None = None
     steps: list[Step] = field(default_factory=list)
+    _runners: dict[int, Runner] = field(default_factory=dict)  # by the identity of their data
 
     def add(self, compute: Callable[..., pd.DataFrame], /, *arguments: Any, **labels: Any) -> None:
         """A step whose rows are ``compute(*arguments)``."""
+        labels["definition"] = _definition(compute, *arguments)
         self.steps.append(_step(partial(compute, *arguments), labels))
 
     def sweep(
@@ -55,25 +64,40 @@ class Plan:
             some = {name: named[name] for name in names}
             made = _step(partial(_sweep_rows, data, some, sizes, seeds, measure), labels)
             where = {"model": names, "recipe": [*map(str, some.values())], "size": sizes}
-            return replace(made, where={**made.where, **where, "seed": seeds})
+            where |= {"seed": seeds, "definition": [hashes[name] for name in names]}
+            return replace(made, where={**made.where, **where})
 
-        runs = [step([name], [size], [seed]) for name, size, seed in product(named, sizes, seeds)]
+        hashes = {name: _definition(recipe) for name, recipe in named.items()}
+        runs = [
+            replace(step([name], [n], [seed]), key=partial(self._key, data, named[name], n, seed))
+            for name, n, seed in product(named, sizes, seeds)
+        ]
         self.steps.append(replace(step(list(named), sizes, seeds), parts=runs))
 
     def recorded(self, name: str) -> Results:
         """Another table that this one builds on, from the folder that is being recorded to."""
         return recorded(name, self.folder)
 
+    def _key(self, data: Dataset, recipe: Recipe, size: Any, seed: int) -> str:
+        if id(data) not in self._runners:
+            self._runners[id(data)] = Runner(data)
+        return self._runners[id(data)].plan(recipe, size, seed).key
+
 
 @dataclass(frozen=True)
 class Experiment:
     name: str
     generated: bool
+    load_options: dict[str, Any]
     define: Callable[..., None]
 
     @property
     def takes_data(self) -> bool:
         return "data" in signature(self.define).parameters
+
+    def load(self, path: str | Path | None, **options: Any) -> Dataset | None:
+        """Its data, if a path is given, read as the recorded rows read it but for ``options``."""
+        return None if path is None else load(path, **self.load_options | options)
 
     def steps(self, data: Dataset | None, folder: Path | None = None, **changes: Any) -> list[Step]:
         if self.takes_data != (data is not None):
@@ -88,7 +112,9 @@ class Experiment:
         return Results(pd.concat(tables, ignore_index=True), about_data(data))
 
 
-def experiment(name: str, generated: bool = False) -> Callable[[Callable[..., None]], Experiment]:
+def experiment(
+    name: str, generated: bool = False, **load_options: Any
+) -> Callable[[Callable[..., None]], Experiment]:
     """Mark a function as the definition of the recorded table ``name``. Nothing is computed yet.
 
     The function takes a ``plan`` to add its steps to, and ``data`` if it needs real images.
@@ -96,22 +122,31 @@ def experiment(name: str, generated: bool = False) -> Callable[[Callable[..., No
     Args:
         name: What ``hcbm record`` and ``hcbm.recorded`` call the table.
         generated: It takes data but also trains on generated images, whose keys vary by processor.
+        **load_options: For ``load``, when ``hcbm record`` or ``hcbm verify`` reads its data.
     """
-    return partial(Experiment, name, generated)
+    return partial(Experiment, name, generated, load_options)
 
 
-def chapters_by_table() -> dict[str, Path]:
-    scripts = sorted((book_root() / "notebooks").glob("*.py"))
-    pattern = re.compile(r'^@hcbm\.experiment\("([^"]+)"', re.MULTILINE)
-    return {name: path for path in scripts for name in pattern.findall(path.read_text("utf-8"))}
+def chapters_by_table() -> dict[str, list[Path]]:
+    pattern, found = re.compile(r"""^@hcbm\.experiment\(\s*["']([^"']+)""", re.MULTILINE), {}
+    for script in sorted((book_root() / "notebooks").glob("*.py")):
+        for name in pattern.findall(script.read_text("utf-8")):
+            found[name] = [*found.get(name, []), script]
+    return found
 
 
 def find_experiment(name: str) -> Experiment:
     chapters = chapters_by_table()
-    for value in definitions(chapters[one_of("TABLE", name, sorted(chapters))]).values():
+    script, *others = chapters[one_of("TABLE", name, sorted(chapters))]
+    if others:
+        raise ValueError(
+            f"The table {name} is defined in both {script.name} and {others[0].name}. Give the "
+            "copy's experiment a name of its own."
+        )
+    for value in definitions(script).values():
         if isinstance(value, Experiment) and value.name == name:
             return value
-    raise ValueError(f'In {chapters[name]}, the cell of {name} needs the tag "definitions".')
+    raise ValueError(f'In {script}, the cell of {name} needs the tag "definitions".')
 
 
 def definitions(script: Path) -> dict[str, Any]:
@@ -124,6 +159,40 @@ def definitions(script: Path) -> dict[str, Any]:
         above = script.read_text("utf-8").partition(cell.source)[0].count("\n")  # for tracebacks
         exec(compile("\n" * above + cell.source, script, "exec"), names)
     return names
+
+
+def _definition(*values: Any) -> str:
+    """A hash of the recipes and the user's models that these values hold or name.
+
+    Unlike a key, it is the same on every processor.
+    """
+    found, seen = set(), list(values)
+    chapter = {"__main__", getattr(values[0], "__module__", None)}  # whose functions are followed
+    for value in seen:  # which grows
+        if isinstance(value, Recipe):
+            found.add(str(value))
+        elif isinstance(value, nn.Module) or (isinstance(value, type) and issubclass(value, Model)):
+            found.add(str(code_of(value).hash))
+        if not isinstance(value, FunctionType) or value.__module__ in chapter:
+            seen += [part for part in _parts(value) if not any(part is known for known in seen)]
+    return digest(sorted(found))[:10]
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, Recipe):
+        return value.model, value.backbone
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, FunctionType):
+        codes = [value.__code__]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        steps = (step for code in codes for step in dis.get_instructions(code))
+        named = [value.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL"]
+        return *named, getclosurevars(value).nonlocals, value.__defaults__
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
 
 
 def _step(compute: Callable[[], pd.DataFrame], labels: dict[str, Any]) -> Step:
@@ -145,7 +214,7 @@ def _sweep_rows(
     for name, key in zip(table["model"], table["key"], strict=True):
         run = load_run(key, recipes[name])
         recipe, row = run.recipe.to_json(), {"hardware": run.details["environment"]["hardware"]}
-        row["bottleneck"] = recipe["bottleneck"]
+        row |= {"bottleneck": recipe["bottleneck"], "definition": _definition(recipes[name])}
         if recipe["backbone"]:
             file = f" with {Path(recipe['weights']).name}" if recipe["weights"] else ""
             row["backbone"] = recipe["backbone"] + file

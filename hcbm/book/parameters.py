@@ -62,7 +62,7 @@ def read_parameters(
         describe(values["backbone"])
     if values.get("device") and not values.get("scheduler"):  # whose workers have their own
         os.environ["HCBM_DEVICE"] = str(pick_device(values["device"]))
-    PAGE.chapter, PAGE.profile, PAGE.out = chapter, profile, values.get("out")
+    PAGE.begin(chapter, profile, values.get("out"))
     if values.get("seeds"):
         values["seeds"] = seed_list(values["seeds"])
     return SimpleNamespace(profile=profile, **values)

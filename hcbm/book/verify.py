@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pandas as pd
 
-from hcbm.book.record import Step
+from hcbm.book.record import Step, smallest
 from hcbm.support.checks import number, whole
 from hcbm.support.machine import hardware, pick_device
 from hcbm.support.text import typed
@@ -40,8 +40,7 @@ def verify(
     for column, text in (where or {}).items():
         value = typed(text)  # a name may hold a comma, and the tables keep six decimals
         wanted &= table[column] == (round(value, 6) if isinstance(value, int | float) else text)
-    parts = [part for step in steps for part in step.parts or [step]]
-    candidates = [part for part in parts if part.rows_in(table[wanted]).any()]
+    candidates = [part for part in smallest(steps) if part.rows_in(table[wanted]).any()]
     if not candidates:
         raise ValueError(f"No recorded row has {dict(where or {})}.")
     sample = random.Random(seed).sample(candidates, min(count, len(candidates)))
@@ -59,7 +58,8 @@ def _compare(before: pd.DataFrame, step: Step) -> pd.DataFrame:
         raise RuntimeError(f"{step.where} gave {len(after)} rows, and {len(before)} are recorded.")
     old, new = _scores(before), _scores(after)
     gaps = (new - old).abs().fillna(math.inf).mask(old.isna() & new.isna(), 0)
-    names = [name for name in before if name in ("model", *step.where) and name != "recipe"]
+    telling = {"model", *step.where} - {"recipe", "definition"}
+    names = [name for name in before if name in telling]
     rows = [
         {
             "row": ", ".join(f"{name}={before[name][row]}" for name in names),

@@ -50,9 +50,11 @@ def recorded(name: str, folder: str | Path | None = None) -> Results:
     one_of(f"A table in {folder}", name, names)
     about = json.loads((folder / f"{name}.json").read_bytes())
     check_format(f"{name}.csv", about["format"], FORMAT)
-    rows = pd.read_csv(folder / f"{name}.csv", dtype={"size": str, "key": str, "commit": str})
-    if about["format"] == 1 and "recipe" in rows:  # a bare name then meant the papers' settings
-        rows["recipe"] = rows["recipe"].str.replace(r"^(\w+)(?=\(|$)", r"\1.paper", regex=True)
+    texts = dict.fromkeys(["size", "key", "commit", "definition"], str)
+    rows = pd.read_csv(folder / f"{name}.csv", dtype=texts)
+    column = "given" if name.startswith("bench") and "given" in rows else "recipe"
+    if about["format"] == 1 and column in rows:  # a bare name then meant the papers' settings
+        rows[column] = rows[column].str.replace(r"^(\w+)(?=\(|$)", r"\1.paper", regex=True)
     if "size" in rows:
         rows["size"] = [int(size) if size.isdecimal() else size for size in rows["size"]]
     for column in rows.select_dtypes(exclude=["number", "bool"]):
@@ -66,6 +68,9 @@ def default_folder() -> Path:
 
 
 def matching(table: pd.DataFrame, where: Mapping[str, Collection[Any]]) -> "pd.Series[bool]":
-    """The rows with one of these values in each column. Not every table names its recipes."""
-    values = {name: list(v) for name, v in where.items() if name != "recipe" or name in table}
-    return table.reindex(columns=list(values)).isin(values or []).all(axis=1)
+    """The rows with one of these values in each column. Not every row names its recipe."""
+    found = pd.Series(True, table.index)
+    for name, values in where.items():
+        column = table[name] if name in table else pd.Series(None, table.index, object)
+        found &= column.isin(values) | (column.isna() & (name in ("recipe", "definition")))
+    return found
