@@ -1,74 +1,50 @@
-"""Run groups of jobs on Dask. Data goes out and results come back over its own connections."""
+"""Train on an existing Dask cluster. Data goes out and results come back over its connections."""
 
-import logging
-import pickle
 import queue
-import sys
-import tempfile
+import threading
 import time
-import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-import dask
 import torch
-from distributed import Client, Future, LocalCluster
+from distributed import Client, Future, get_worker
 
 from hcbm.support.version import __version__
-from hcbm.sweeps import worker
 from hcbm.sweeps.local import LocalWorkers
-from hcbm.training.assembly import recipe_code
-from hcbm.training.loop import Job, Trained
-from hcbm.training.problem import Problem
+from hcbm.sweeps.worker import Outcome, Parcels, Task, train_parcel
 
 CHUNK = 32 * 2**20  # bytes a message
 PATIENCE = 30  # seconds with no worker, before the user is told
-Task = tuple[Problem, Sequence[Job]]
+_TRAINING = threading.Lock()  # PyTorch's settings and generator are shared by a process's threads
 
 
 class Cluster:
-    """A connection to ``scheduler``, or else to new local workers. ``cleanup`` ends it."""
+    """A connection to ``scheduler``, which ``cleanup`` ends."""
+
+    def __new__(cls, cleanup: ExitStack, scheduler: Any, device: Any) -> Any:
+        return LocalWorkers(cleanup, device) if scheduler is None else super().__new__(cls)
 
     def __init__(
         self, cleanup: ExitStack, scheduler: Any, device: torch.device | str | None
     ) -> None:
-        self._device = None if device is None else str(device)
-        self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hcbm-")))
-        self._parcels: dict[str, Problem] = {}
-        self._local: LocalWorkers | None = None
+        self._parcels = Parcels(cleanup, device, packed=True)
         self._last_worker = time.monotonic()
         self._warned: set[str] = set()
-        if scheduler is None:
-            address = cleanup.enter_context(self._local_scheduler()).scheduler_address
-            self._client = cleanup.enter_context(Client(address, set_as_default=False))
-            self._local = LocalWorkers(address, torch.device(device or "cpu"), self._scratch)
-            cleanup.callback(self._local.close)
-        else:
-            borrowed = isinstance(scheduler, Client)
-            self._client = scheduler if borrowed else cleanup.enter_context(_connect(scheduler))
-            cleanup.callback(self._discard)
+        borrowed = isinstance(scheduler, Client)
+        self._client = scheduler if borrowed else cleanup.enter_context(_connect(scheduler))
+        cleanup.callback(self._discard)
 
-    def run(
-        self, tasks: Sequence[Task], workers: int
-    ) -> Iterator[tuple[int, list[Trained] | BaseException]]:
-        """Each task's number and its results or error, as they finish. They start in order."""
-        if self._local is not None:
-            self._local.grow(workers)
+    def run(self, tasks: Sequence[Task], workers: int) -> Iterator[tuple[int, Outcome]]:
+        """As ``LocalWorkers.run``, but on as many workers as the cluster has."""
         finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
         pending = {}
         try:
-            for number, (problem, jobs) in enumerate(tasks):
-                code = recipe_code(jobs[0].recipe, problem.backbone)
-                with _by_value(code.modules):
-                    work = self._parcel(problem), cloudpickle.dumps((jobs, code.edited))
-                arguments = *work, self._device, __version__
-                future = self._client.submit(
-                    worker.train_parcel, *arguments, pure=False, priority=-number
-                )
+            for number, task in enumerate(tasks):
+                arguments = *self._parcels.message(task), __version__
+                future = self._client.submit(_train, *arguments, pure=False, priority=-number)
                 pending[future] = number
                 future.add_done_callback(finished.put)
             while pending:
@@ -84,48 +60,17 @@ class Cluster:
                         future.add_done_callback(finished.put)
                         continue
                     outcome = error
-                if self._local is not None:
-                    self._local.deaths = 0
                 future.release()
                 yield pending.pop(future), outcome
         finally:
             for future in pending:
                 future.release()
 
-    def _local_scheduler(self) -> LocalCluster:
-        with dask.config.set({"distributed.scheduler.worker-saturation": 1.0}):
-            return LocalCluster(
-                n_workers=0,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",  # None would still open a port, on every interface
-                silence_logs=logging.CRITICAL,
-                scheduler_kwargs={"dashboard": False},
-            )
-
-    def _parcel(self, problem: Problem) -> str:
-        """Write a problem to a file once. Local workers get its path, and others its name."""
-        name = next((name for name, known in self._parcels.items() if known is problem), None)
-        if name is None:
-            name = f"hcbm-{uuid.uuid4().hex}"
-            content = problem if self._local is not None else problem.packed()
-            try:
-                torch.save(content, self._scratch / name, cloudpickle, pickle_protocol=5)
-            except (OSError, RuntimeError) as error:
-                raise OSError(
-                    f"Cannot write the workers' data to {self._scratch.parent}: is the disk full? "
-                    "TMPDIR chooses another folder."
-                ) from error
-            self._parcels[name] = problem
-        return name if self._local is None else str(self._scratch / name)
-
     def _look_after_workers(self) -> None:
-        if self._local is not None:
-            self._local.replace_dead()
-            return
         if self._client.status != "running":
             raise ConnectionError("The scheduler has gone. Finished runs are stored; run again.")
         self._check_workers()
-        needs = self._client.run(worker.lacking, list(self._parcels), on_error="ignore")
+        needs = self._client.run(_lacking, list(self._parcels.written), on_error="ignore")
         for address, names in needs.items():
             for name in names:
                 self._send(name, address)
@@ -150,13 +95,13 @@ class Cluster:
             warnings.warn(message, RuntimeWarning, 2)
 
     def _send(self, name: str, address: str) -> None:
-        path = self._scratch / name
+        path = self._parcels.folder / name
         length = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, length, CHUNK):
                 message = name, offset, file.read(CHUNK), offset + CHUNK >= length
                 try:
-                    self._client.run(worker.receive, *message, workers=[address])
+                    self._client.run(_receive, *message, workers=[address])
                 except OSError as error:
                     if error.errno is None or isinstance(error, ConnectionError):  # it has gone
                         return
@@ -164,22 +109,7 @@ class Cluster:
 
     def _discard(self) -> None:
         with suppress(Exception):  # the cluster may have gone, and must not hide why
-            self._client.run(worker.discard, list(self._parcels), on_error="ignore")
-
-
-@contextmanager
-def _by_value(names: Iterable[str]) -> Iterator[None]:
-    """Send a user's classes themselves. A worker may lack their file, or find it edited."""
-    new = set(names) & sys.modules.keys() - cloudpickle.list_registry_pickle_by_value()
-    with ExitStack() as undo:
-        for module in (sys.modules[name] for name in new):
-            cloudpickle.register_pickle_by_value(module)
-            undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            yield
-        except (TypeError, pickle.PicklingError) as error:
-            advice = "Keep that out of the model, or give workers=1."
-            raise ValueError(f"The model cannot be sent to workers: {error}. {advice}") from error
+            self._client.run(_delete, list(self._parcels.written), on_error="ignore")
 
 
 def _connect(scheduler: Any) -> Client:
@@ -187,3 +117,44 @@ def _connect(scheduler: Any) -> Client:
         return Client(scheduler, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise ConnectionError(f"No Dask scheduler answers at {scheduler!r}: {error}") from error
+
+
+# The rest runs on the workers.
+
+
+def _train(parcel: str, sent: bytes, version: str) -> Outcome:
+    if version != __version__:
+        raise RuntimeError(f"This worker has hcbm {__version__}, and the sweep has {version}.")
+    worker = get_worker()
+    task, path = worker.get_current_task(), Path(worker.local_directory, parcel)
+
+    def stop_if_unwanted() -> None:  # Dask cannot end a task that has started
+        if worker.state.tasks[task].state == "cancelled":
+            raise InterruptedError("The sweep was stopped.")
+
+    while not path.exists():  # it is still being sent
+        stop_if_unwanted()
+        time.sleep(0.1)
+    with _TRAINING:
+        stop_if_unwanted()
+        return train_parcel(path, sent, stop_if_unwanted)
+
+
+def _lacking(parcels: Sequence[str], dask_worker: Any) -> list[str]:
+    return [name for name in parcels if not Path(dask_worker.local_directory, name).exists()]
+
+
+def _receive(parcel: str, offset: int, chunk: bytes, last: bool, dask_worker: Any) -> None:
+    draft = Path(dask_worker.local_directory, f"{parcel}.partial")
+    draft.touch(0o600)  # the node may have other users
+    with draft.open("r+b") as file:
+        file.seek(offset)
+        file.write(chunk)
+    if last:
+        draft.replace(draft.with_name(parcel))
+
+
+def _delete(parcels: Sequence[str], dask_worker: Any) -> None:
+    for name in parcels:
+        for file in Path(dask_worker.local_directory).glob(f"{name}*"):
+            file.unlink()

@@ -1,100 +1,85 @@
-"""What runs on a worker. ``python -m hcbm.sweeps.worker`` starts a local one."""
+"""A task on its way to a worker, local or Dask's: how it is packed, and how it is trained there."""
 
-import asyncio
-import os
 import pickle
-import shutil
 import sys
-import threading
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
-import psutil
+import cloudpickle
 import torch
-from distributed import Worker, get_worker
 
 from hcbm.support.machine import pick_device
-from hcbm.support.version import __version__
 from hcbm.training.assembly import recipe_code
-from hcbm.training.loop import Trained, train
+from hcbm.training.loop import Job, Trained, train
+from hcbm.training.problem import Problem
 
-_TRAINING = threading.Lock()  # PyTorch's settings and generator are shared by a process's threads
-
-
-def train_parcel(parcel: str, sent: bytes, device: str | None, version: str) -> list[Trained]:
-    """Train on a parcel of data: a local file, or one that is being sent to this worker."""
-    if version != __version__:
-        raise RuntimeError(f"This worker has hcbm {__version__}, and the sweep has {version}.")
-    worker = get_worker()
-    task, path = worker.get_current_task(), Path(worker.local_directory, parcel)
-
-    def stop_if_unwanted() -> None:  # Dask cannot end a task that has started
-        if worker.state.tasks[task].state == "cancelled":
-            raise InterruptedError("The sweep was stopped.")
-
-    while not path.exists():
-        stop_if_unwanted()
-        time.sleep(0.1)
-    with _TRAINING:
-        stop_if_unwanted()
-        # The driver wrote this file, and is trusted as it is for every task. Mapping it into memory
-        # lets a machine's workers share one copy, and read only the images that they need.
-        problem = torch.load(path, mmap=True, weights_only=False)
-        jobs, edited = pickle.loads(sent)
-        if recipe_code(jobs[0].recipe, problem.backbone).edited != edited:
-            raise RuntimeError(
-                f"This worker's copy of hcbm has other code for {jobs[0].recipe.name} than the "
-                "sweep's. After an edit to its files, restart Python and the workers; after a "
-                "change in memory, give workers=1 or make a subclass."
-            )
-        return train(problem, jobs, pick_device(device), after_epoch=stop_if_unwanted)
+Task = tuple[Problem, Sequence[Job]]
+Outcome = list[Trained] | BaseException
 
 
-def lacking(parcels: Sequence[str], dask_worker: Any) -> list[str]:
-    return [name for name in parcels if not Path(dask_worker.local_directory, name).exists()]
+class Parcels:
+    """Each problem as a file, written once, in a folder that only this user can open.
+
+    A ``packed`` one holds its images too, for a worker that has no access to this disk.
+    """
+
+    def __init__(self, cleanup: ExitStack, device: torch.device | str | None, packed: bool) -> None:
+        self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hcbm-")))
+        self.written: dict[str, Problem] = {}
+        self._device, self._packed = None if device is None else str(device), packed
+
+    def message(self, task: Task) -> tuple[str, bytes]:
+        """The name of the task's parcel, and the rest of what ``train_parcel`` needs."""
+        problem, jobs = task
+        code = recipe_code(jobs[0].recipe, problem.backbone)
+        with _by_value(code.modules):
+            return self._name(problem), cloudpickle.dumps((jobs, code.edited, self._device))
+
+    def _name(self, problem: Problem) -> str:
+        name = next((name for name, known in self.written.items() if known is problem), None)
+        if name is None:
+            name = f"hcbm-{uuid.uuid4().hex}"
+            content = problem.packed() if self._packed else problem
+            try:
+                torch.save(content, self.folder / name, cloudpickle, pickle_protocol=5)
+            except (OSError, RuntimeError) as error:
+                raise OSError(
+                    f"Cannot write the workers' data to {self.folder.parent}: is the disk full? "
+                    "TMPDIR chooses another folder."
+                ) from error
+            self.written[name] = problem
+        return name
 
 
-def receive(parcel: str, offset: int, chunk: bytes, last: bool, dask_worker: Any) -> None:
-    draft = Path(dask_worker.local_directory, f"{parcel}.partial")
-    with draft.open("r+b" if offset else "wb") as file:
-        file.seek(offset)
-        file.write(chunk)
-    if last:
-        draft.replace(draft.with_name(parcel))
+def train_parcel(
+    path: Path, sent: bytes, after_epoch: Callable[[], object] = lambda: None
+) -> list[Trained]:
+    # The driver wrote this file, and is trusted as it is for every task. Mapping it into memory
+    # lets a machine's workers share one copy, and read only the images that they need.
+    problem = torch.load(path, mmap=True, weights_only=False)
+    jobs, edited, device = pickle.loads(sent)
+    if recipe_code(jobs[0].recipe, problem.backbone).edited != edited:
+        raise RuntimeError(
+            f"This worker's copy of hcbm has other code for {jobs[0].recipe.name} than the "
+            "sweep's. After an edit to its files, restart Python and the workers; after a "
+            "change in memory, give workers=1 or make a subclass."
+        )
+    return train(problem, jobs, pick_device(device), after_epoch=after_epoch)
 
 
-def discard(parcels: Sequence[str], dask_worker: Any) -> None:
-    for name in parcels:
-        for file in Path(dask_worker.local_directory).glob(f"{name}*"):
-            file.unlink()
-
-
-def _exit_with_driver(driver: int, scratch: str) -> None:
-    # Polled, since on Windows a thread that waits on a pipe can hang the loading of libraries.
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(driver)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(0)
-
-
-async def _serve(scheduler: str, scratch: str) -> None:
-    async with Worker(
-        scheduler,
-        nthreads=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        memory_limit=0,
-        local_directory=scratch,
-    ) as worker:
-        await worker.finished()
-
-
-if __name__ == "__main__":
-    scheduler, scratch, driver = sys.argv[1:]
-    threading.Thread(target=_exit_with_driver, args=(int(driver), scratch), daemon=True).start()
-    asyncio.run(_serve(scheduler, scratch))
+@contextmanager
+def _by_value(names: Iterable[str]) -> Iterator[None]:
+    """Send a user's classes themselves. A worker may lack their file, or find it edited."""
+    new = set(names) & sys.modules.keys() - cloudpickle.list_registry_pickle_by_value()
+    with ExitStack() as undo:
+        for module in (sys.modules[name] for name in new):
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            yield
+        except (TypeError, pickle.PicklingError) as error:
+            advice = "Keep that out of the model, or give workers=1."
+            raise ValueError(f"The model cannot be sent to workers: {error}. {advice}") from error

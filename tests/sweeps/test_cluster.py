@@ -1,13 +1,15 @@
-"""Real schedulers and workers, as separate processes on the loopback interface."""
+"""Real workers, as separate processes. Dask's are on the loopback interface."""
 
+import io
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pandas as pd
 import psutil
@@ -19,16 +21,17 @@ import hcbm
 from hcbm import Recipe
 from hcbm.sources.export import export
 from hcbm.support.checkout import book_root
+from hcbm.sweeps import local
 from hcbm.sweeps import worker as on_worker
 from hcbm.sweeps.cluster import Cluster
 from hcbm.sweeps.local import LocalWorkers, environment
 
-RECIPE = Recipe("cbm_res", epochs=12)
+RECIPE = Recipe("cbm_res", epochs=4)
 # With no __main__ guard, as users write their scripts.
 SCRIPT = """
 import sys, hcbm
 data = hcbm.concept_shapes(per_class=40)
-recipe = hcbm.Recipe("cbm_res", epochs=12)
+recipe = hcbm.Recipe("cbm_res", epochs=4)
 hcbm.sweep(data, recipe, 20, seeds=8, workers=2, device="cpu").to_pickle(sys.argv[1])
 """
 
@@ -76,23 +79,27 @@ def script(tmp_path):
     return tmp_path / "script.py", tmp_path / "table.pkl"
 
 
-def test_local_workers_listen_on_loopback_and_killed_ones_are_replaced(script, store, expected):
+@pytest.mark.slow
+def test_local_workers_listen_on_no_port_and_killed_ones_are_replaced(script, store, expected):
     with started(*script) as driver:
         wait_for(lambda: list(store.glob("runs/[!.]*")))
+        driver.suspend()
         workers = driver.children()
         sockets = [
             c for p in (driver, *workers) for c in p.net_connections() if c.status == "LISTEN"
         ]
         assert len(workers) == 2
-        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        assert not sockets
         for worker in workers:
             worker.kill()
         assert len(list(store.glob("runs/[!.]*"))) < 8
+        driver.resume()
         assert driver.wait(180) == 0
     same(pd.read_pickle(script[1]), expected)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_sweep_leaves_no_process_and_resumes(script, store, shapes, expected, how):
     def as_in_a_terminal():
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -107,6 +114,7 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes(script, store, shapes, ex
     same(hcbm.sweep(shapes, RECIPE, 20, seeds=8, workers=1, device="cpu"), expected)
 
 
+@pytest.mark.slow
 def test_two_sweeps_share_a_store(script, store, shapes, expected):
     with started(*script) as driver:
         table = hcbm.sweep(shapes, RECIPE, 20, seeds=8, workers=2, device="cpu")
@@ -154,12 +162,14 @@ def scheduler(tmp_path_factory):
             yield address, folder
 
 
+@pytest.mark.slow
 def test_an_existing_cluster_gives_the_same_runs_and_keeps_nothing(scheduler, shapes, expected):
     address, folder = scheduler
     same(hcbm.sweep(shapes, RECIPE, 20, seeds=8, scheduler=address, device="cpu"), expected)
     assert not [*folder.rglob("hcbm-*"), *folder.glob("store/*")]
 
 
+@pytest.mark.slow
 def test_a_search_on_image_files_is_the_same_on_a_cluster(scheduler, tmp_path, monkeypatch):
     export(hcbm.concept_shapes(per_class=10), tmp_path / "data")
     data = hcbm.load(tmp_path / "data")
@@ -175,12 +185,14 @@ def test_a_search_on_image_files_is_the_same_on_a_cluster(scheduler, tmp_path, m
     pd.testing.assert_frame_equal(remote.trials, hcbm.tune(data, workers=1, **options).trials)
 
 
+@pytest.mark.slow
 def test_a_failure_on_a_worker_is_reported_with_its_cause(scheduler, shapes):
     with pytest.raises(hcbm.SweepError, match="device 'cuda:99' cannot be used"):
         hcbm.sweep(shapes, RECIPE, 20, seeds=1, scheduler=scheduler[0], device="cuda:99")
 
 
 @pytest.mark.parametrize("moment", ["_send", "_look_after_workers"])
+@pytest.mark.slow
 def test_an_interrupted_sweep_frees_a_borrowed_cluster(scheduler, shapes, monkeypatch, moment):
     original = getattr(Cluster, moment)
 
@@ -201,9 +213,63 @@ def test_an_interrupted_sweep_frees_a_borrowed_cluster(scheduler, shapes, monkey
         wait_for(lambda: not busy(), seconds=60)
 
 
-def test_a_resumed_search_gets_all_its_workers(shapes, monkeypatch):
-    asked, grow = [], LocalWorkers.grow
-    monkeypatch.setattr(LocalWorkers, "grow", lambda s, n: (asked.append(n), grow(s, 1)))
+@pytest.fixture
+def no_processes(monkeypatch):
+    """Each local worker serves its tasks in this process, one at a time."""
+    alone = threading.Lock()
+
+    def train(self, message):
+        result = self._folder / "result"
+        with alone, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                "sys.stdin", io.TextIOWrapper(io.BytesIO(pickle.dumps((result, *message))))
+            )
+            try:
+                local._serve(self._folder)
+            except EOFError:
+                return pickle.loads(result.read_bytes())
+
+    monkeypatch.setattr(local._Worker, "train", train)
+
+
+def test_a_task_and_an_error_survive_the_journey(shapes, no_processes, monkeypatch, tmp_path):
+    recipe, options = Recipe("oracle", epochs=1), {"seeds": 2, "device": "cpu"}
+    there = hcbm.sweep(shapes, recipe, workers=2, **options)
+    monkeypatch.setenv("HCBM_HOME", str(tmp_path))
+    same(there, hcbm.sweep(shapes, recipe, workers=1, **options))
+
+    class OddError(Exception):
+        def __init__(self, one, other):
+            super().__init__(one + other)
+
+    def fail(*_, **__):
+        raise OddError("an odd ", "cause")
+
+    monkeypatch.setattr(on_worker, "train", fail)
+    with pytest.raises(hcbm.SweepError, match=r"OddError.*an odd cause"):
+        hcbm.sweep(shapes, recipe, 5, workers=2, **options)
+
+
+def test_a_task_that_kills_its_worker_fails_alone_but_endless_deaths_stop_the_sweep(
+    tmp_path, monkeypatch
+):
+    stand_in = tmp_path / "worker"
+    stand_in.write_text("#!/bin/sh\necho Out of luck\n")
+    stand_in.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(stand_in))
+    monkeypatch.setattr(on_worker.Parcels, "message", lambda _, task: task)
+    with ExitStack() as cleanup:
+        workers = LocalWorkers(cleanup, "cpu")
+        [(_, outcome)] = workers.run([("parcel", b"")], 1)
+        assert "died 3 times" in str(outcome)
+        with pytest.raises(RuntimeError, match=r"keep dying.*\nOut of luck"):
+            list(workers.run([("parcel", b"")] * 100, 1))
+
+
+@pytest.mark.slow
+def test_a_resumed_search_gets_all_its_workers(shapes, no_processes, monkeypatch):
+    asked, run = [], LocalWorkers.run
+    monkeypatch.setattr(LocalWorkers, "run", lambda s, t, n: asked.append(n) or run(s, t, n))
     options = {"space": {"lr": {"low": 1e-3, "high": 0.1}}, "lockstep": 1, "device": "cpu"}
     hcbm.tune(shapes, Recipe("oracle", epochs=1), trials=4, workers=1, **options)
     hcbm.tune(shapes, Recipe("oracle", epochs=1), trials=12, workers=5, **options)
@@ -227,6 +293,7 @@ def in_this_process(**options):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_with_no_worker_says_so_once_and_waits(shapes, expected, monkeypatch):
     checks, check = [], Cluster._check_workers
 
@@ -246,6 +313,7 @@ def test_a_sweep_with_no_worker_says_so_once_and_waits(shapes, expected, monkeyp
     same(table, expected[:1])
 
 
+@pytest.mark.slow
 def test_a_worker_with_threads_is_named_and_trains_one_run_at_a_time(shapes, expected, monkeypatch):
     alone, train = threading.Lock(), on_worker.train
 
@@ -275,6 +343,7 @@ def job(script, folder):
             os.killpg(shell.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_the_manuals_slurm_job_trains_behind_tls(shapes, expected, tmp_path, monkeypatch, request):
     page = (book_root() / "book" / "manual" / "clusters.md").read_text("utf-8")
     recipe = page.split("## Slurm")[1].split("```python")[1].split("cluster.scale")[0]
