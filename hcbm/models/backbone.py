@@ -33,20 +33,25 @@ class Sizes:
     scm: int = 256
 
 
+def scale(images: Tensor, shape: tuple[int, int]) -> Tensor:
+    """The whole of each image, at another height and width."""
+    return F.interpolate(images, shape, mode="bilinear", antialias=True)
+
+
 class Backbone(nn.Module, ABC):
     """Takes RGB images, N x 3 x H x W, as floats in [0, 1] or as bytes, and normalises them."""
 
     sizes: Sizes
-    side: int  # of the square images that it works on
+    shape: tuple[int, int]  # the height and width of the images that it works on
     large = True  # enough to gain from several threads
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.side, self.side
+    def side(self) -> int:
+        return max(self.shape)
 
-    @abstractmethod
     def frame(self, images: Tensor) -> Tensor:
         """Float images of any size, brought to this backbone's own."""
+        return scale(images, self.shape)
 
     @abstractmethod
     def extract(self, images: Tensor) -> Features: ...
@@ -59,7 +64,7 @@ class Backbone(nn.Module, ABC):
         return self.extract(images)
 
     def view(self, image: Tensor) -> Tensor:
-        """One image of any size as it is evaluated: H x W x 3 bytes in, side x side x 3 out."""
+        """One image of any size as it is evaluated: H x W x 3 bytes, in and out."""
         framed = self.frame(image.movedim(-1, 0)[None].float())
         return framed[0].permute(1, 2, 0).round().clamp(0, 255).to(torch.uint8).contiguous()
 
@@ -67,10 +72,7 @@ class Backbone(nn.Module, ABC):
 class FromScratch(Backbone):
     """A network that is small enough to train from random weights, on one thread."""
 
-    side, large = 64, False
-
-    def frame(self, images: Tensor) -> Tensor:
-        return F.interpolate(images, self.side, mode="bilinear", antialias=True)
+    shape, large = (64, 64), False
 
 
 class SmallCNN(FromScratch):
@@ -85,8 +87,8 @@ class SmallCNN(FromScratch):
     def extract(self, images: Tensor) -> Features:
         weights = [block.get_parameter("weight") for block in self.blocks]
         biases = [block.get_parameter("bias") for block in self.blocks]
-        scale = 2.0 if images.is_floating_point() else 2 / 255  # mean 0.5 and SD 0.5
-        maps = conv_blocks(images.movedim(-3, -1), weights, biases, scale, shift=-1.0)
+        factor = 2.0 if images.is_floating_point() else 2 / 255  # mean 0.5 and SD 0.5
+        maps = conv_blocks(images.movedim(-3, -1), weights, biases, factor, shift=-1.0)
         stages = tuple(pooled.flatten(-3) for pooled in maps)
         return Features(stages[-1], stages)
 
@@ -94,7 +96,7 @@ class SmallCNN(FromScratch):
 class ReadyFeatures(Backbone):
     """Stands in for a network where the data is already features, N x d."""
 
-    side, large, reads = 1, False, "ready features"
+    shape, large, reads = (1, 1), False, "ready features"
 
     def __init__(self, length: int) -> None:
         super().__init__()
@@ -131,7 +133,7 @@ class OwnBackbone(Backbone):
     def __init__(self, network: nn.Module, shape: tuple[int, int], finetune: bool) -> None:
         super().__init__()
         self.network, self.finetune = copy.deepcopy(network).cpu().float(), finetune
-        self.height, self.width, self.side = *shape, max(shape)
+        self.shape = shape
         images = torch.zeros(2, 3, *shape)
         try:
             with torch.no_grad():
@@ -148,15 +150,8 @@ class OwnBackbone(Backbone):
         if not finetune or not any(p.requires_grad for p in self.parameters()):
             self.requires_grad_(finetune)  # else, layers that the user froze stay so
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.height, self.width
-
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.finetune)
-
-    def frame(self, images: Tensor) -> Tensor:
-        return F.interpolate(images, self.shape, mode="bilinear", antialias=True)
 
     def extract(self, images: Tensor) -> Features:
         pixels = images if images.is_floating_point() else images / 255

@@ -30,7 +30,7 @@ class DeepCNN(FromScratch):
             for inputs, outputs in pairwise(CHANNELS)
         )
         lengths = tuple(
-            2 * channels // turns if self.pooled else channels * (self.side >> depth) ** 2
+            2 * channels // turns if self.pooled else channels * math.prod(self.shape) // 4**depth
             for depth, channels in enumerate(CHANNELS[2:], start=2)
         )
         self.sizes = Sizes(lengths[-1], lengths, trunk=128, standard=32, skip=32, scm=32)

@@ -14,12 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcbm.models import huggingface
-from hcbm.models.backbone import Backbone, Features, Sizes
+from hcbm.models.backbone import Backbone, Features, Sizes, scale
 from hcbm.models.weights import timm_from_file
 
 RANDOM = "random"
 STAGE_GRIDS = (8, 4, 2)  # the SCM reads the last three stages, pooled to these sides
 CROP = 224 / 256
+STRIDE = 32  # of most convolutional networks, some of which skip any pixels that are left over
+# The height and width to which a whole image is scaled, or the side of a crop at its centre.
+Frame = tuple[int, int] | int
 
 
 class PretrainedBackbone(Backbone):
@@ -29,31 +32,37 @@ class PretrainedBackbone(Backbone):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, network: Any, side: int, finetune: bool, inputs: dict[str, Any]) -> None:
+    def __init__(self, network: Any, frame: Frame, finetune: bool, inputs: dict[str, Any]) -> None:
         """``inputs`` has the ``mean``, ``std`` and ``input_size`` that it was trained with."""
         super().__init__()
-        self.network, self.side, self.finetune = network.requires_grad_(finetune), side, finetune
+        self.network, self.finetune = network.requires_grad_(finetune), finetune
+        self.shape = (frame, frame) if isinstance(frame, int) else frame
+        # An image's shorter side is scaled into this range before it is cropped.
+        self.crop_from = (frame, round(frame / CROP)) if isinstance(frame, int) else None
         for name, key in (("mean", "mean"), ("deviation", "std")):
             self.register_buffer(name, torch.tensor(inputs[key])[:, None, None], persistent=False)
         try:
             with torch.no_grad():
-                final, stages = self.eval().extract(torch.zeros(1, 3, side, side))
+                final, stages = self.eval().extract(torch.zeros(1, 3, *self.shape))
         except (RuntimeError, AssertionError) as error:
-            advice = f"Give image_size=, such as its usual {inputs['input_size'][-1]}"
-            raise ValueError(f"This backbone cannot take {side} pixels. {advice}.") from error
+            raise ValueError(
+                f"This backbone cannot take {self.shape[0]} x {self.shape[1]} pixels. Give "
+                f"image_size=, such as its usual {inputs['input_size'][-1]}."
+            ) from error
         self.sizes = Sizes(final.shape[1], tuple(stage.shape[1] for stage in stages))
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and self.finetune)
 
     def frame(self, images: Tensor) -> Tensor:
-        """Scale to 256 and crop 224, in proportion; small images are not enlarged just to crop."""
-        shorter = min(images.shape[-2:])
-        zoom = min(max(shorter, self.side), round(self.side / CROP)) / shorter
+        """A crop is 224 of 256, in proportion; small images are not enlarged just to crop."""
+        if self.crop_from is None:
+            return super().frame(images)
+        (side, most), shorter = self.crop_from, min(images.shape[-2:])
+        zoom = min(max(shorter, side), most) / shorter
         height, width = (round(length * zoom) for length in images.shape[-2:])
-        scaled = F.interpolate(images, (height, width), mode="bilinear", antialias=True)
-        top, left = (height - self.side) // 2, (width - self.side) // 2
-        return scaled[..., top : top + self.side, left : left + self.side]
+        top, left = (height - side) // 2, (width - side) // 2
+        return scale(images, (height, width))[..., top : top + side, left : left + side]
 
     def extract(self, images: Tensor) -> Features:
         pixels = images if images.is_floating_point() else images / 255
@@ -70,8 +79,8 @@ class PretrainedBackbone(Backbone):
 
 
 class TimmBackbone(PretrainedBackbone):
-    def __init__(self, network: Any, side: int, finetune: bool) -> None:
-        super().__init__(network, side, finetune, network.pretrained_cfg)
+    def __init__(self, network: Any, frame: Frame, finetune: bool) -> None:
+        super().__init__(network, frame, finetune, network.pretrained_cfg)
         self.config = {}
 
     def _run(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -91,8 +100,8 @@ class TimmBackbone(PretrainedBackbone):
 
 
 class TransformersBackbone(PretrainedBackbone):
-    def __init__(self, network: Any, side: int, finetune: bool, config: dict[str, Any]) -> None:
-        super().__init__(network, side, finetune, config)
+    def __init__(self, network: Any, frame: Frame, finetune: bool, config: dict[str, Any]) -> None:
+        super().__init__(network, frame, finetune, config)
         self.config = config
 
     def _run(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -127,25 +136,41 @@ def describe(name: str) -> tuple[str, int | None]:
     return full_name, config.input_size[-1] if config.fixed_input_size else None
 
 
-def load_backbone(name: str, weights: str | None, side: int, finetune: bool) -> PretrainedBackbone:
+def whole_frame(name: str, side: int, tallness: float) -> tuple[int, int]:
+    """The shape with about this square's area and this height over width that a model can take."""
+    if describe(name)[1]:
+        return side, side
+    model = huggingface.read_config(name)["model"] if "/" in name else {}
+    step = (model.get("model_type", "").startswith("dino") and model.get("patch_size")) or STRIDE
+    ratio = max(tallness, 1 / tallness)
+    short = step * max(1, round(side / ratio**0.5 / step))
+    long = step * round(min(short * ratio, 2 * side**2 / short) / step)
+    if long <= short:
+        return side, side
+    return (long, short) if tallness > 1 else (short, long)
+
+
+def load_backbone(
+    name: str, weights: str | None, frame: Frame, finetune: bool
+) -> PretrainedBackbone:
     """The backbone with its published weights (None), a file's, or none (``"random"``)."""
     if "/" not in name:
-        return TimmBackbone(create_network(name, weights), side, finetune)
+        return TimmBackbone(create_network(name, weights), frame, finetune)
     config = huggingface.read_config(name)
     if weights == RANDOM:
-        return blank_backbone(name, config, side, finetune)
+        return blank_backbone(name, config, frame, finetune)
     with _no_others(name, weights):
         network = huggingface.load(name, config, weights)
-    return TransformersBackbone(network, side, finetune, config)
+    return TransformersBackbone(network, frame, finetune, config)
 
 
 def blank_backbone(
-    name: str, config: dict[str, Any], side: int, finetune: bool
+    name: str, config: dict[str, Any], frame: Frame, finetune: bool
 ) -> PretrainedBackbone:
     """The backbone with random weights, made with no download, for a stored run to fill."""
     if "/" not in name:
-        return TimmBackbone(create_network(name, RANDOM), side, finetune)
-    return TransformersBackbone(huggingface.blank(config), side, finetune, config)
+        return TimmBackbone(create_network(name, RANDOM), frame, finetune)
+    return TransformersBackbone(huggingface.blank(config), frame, finetune, config)
 
 
 def create_network(name: str, weights: str | None) -> nn.Module:

@@ -1,24 +1,34 @@
-"""Flips and shifts for networks that train from scratch. Neither blends or recolours a pixel."""
+"""Vary training images: flips and shifts for our own networks, and views for a backbone."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hcbm.kernels import dispatch
+from hcbm.models.backbone import Backbone, scale
+from hcbm.support.seeds import stream
 
 GREY = 128  # the middle of the range, which the networks normalise to about zero
+# A draw's last three bits choose among a square's eight symmetries. These bits are heeded.
+SYMMETRY_BITS: dict[bool | str, int] = {False: 0, "mirror": 0b010, True: 0b111}
+MARGIN = 0.1  # the most of a view's height or width that each of its margins takes
 
 
-def augment(images: Tensor, draws: Tensor, flips: bool, shift: int) -> Tensor:
+def augment(images: Tensor, draws: Tensor, flips: bool | str, shift: int) -> Tensor:
     """Move and mirror each square image of bytes (... x 3 x H x W) as its random draw says."""
-    pixels = images.movedim(-3, -1)
+    pixels, bits = images.movedim(-3, -1), SYMMETRY_BITS[flips]
     square = pixels.shape == (*draws.shape, pixels.shape[-2], pixels.shape[-2], 3)
     if dispatch.enabled() and images.is_cpu and images.dtype == torch.uint8 and square:
         from hcbm.kernels.cpu.moves import move  # Numba is slow to load
 
         moved = torch.empty(pixels.shape, dtype=torch.uint8)
         source, target = (x.contiguous().flatten(0, -4).numpy() for x in (pixels, moved))
-        move(source, draws.flatten().numpy(), flips, shift, GREY, target)
+        move(source, draws.flatten().numpy(), bits, shift, GREY, target)
         return moved.movedim(-1, -3)
     side, moves = images.shape[-1], 2 * shift + 1
     padded = F.pad(pixels.flatten(0, -4), (0, 0, *[shift] * 4), value=GREY)
@@ -26,8 +36,60 @@ def augment(images: Tensor, draws: Tensor, flips: bool, shift: int) -> Tensor:
     for image, draw in zip(padded, draws.flatten().tolist(), strict=True):
         top, left = divmod(draw // 8 % moves**2, moves)
         view = image[top : top + side, left : left + side]
-        if flips:  # three bits choose among the square's eight symmetries
-            view = view.flip([axis for axis in (0, 1) if draw >> axis & 1])
-            view = view.transpose(0, 1) if draw & 4 else view
-        views.append(view)
+        view = view.flip([axis for axis in (0, 1) if (draw & bits) >> axis & 1])
+        views.append(view.transpose(0, 1) if draw & bits & 4 else view)
     return torch.stack(views).unflatten(0, draws.shape).movedim(-1, -3)
+
+
+@dataclass(frozen=True)
+class Views:
+    """What a backbone sees of an image: as it is evaluated, or changed as a seed says."""
+
+    backbone: Backbone
+    change: str | None = None  # "crop" or "margins"; with None, a view is only mirrored
+    mirror: bool = False
+
+    def __call__(self, images: Sequence[Tensor], seeds: Sequence[int | None]) -> Tensor:
+        """From images of H x W x 3 bytes to a batch. One with no seed is left unchanged."""
+        views = [self._view(image, seed) for image, seed in zip(images, seeds, strict=True)]
+        return torch.stack(views).movedim(-1, -3)
+
+    def cached(self, view: int, content: str) -> tuple[str, int | None]:
+        """The name and the seed of an image's view with this number."""
+        if view == 0:
+            return f"{content}-0", None
+        if self.change is None:
+            return f"{content}-mirrored", 1
+        as_paper = self.change == "crop" and self.mirror
+        kind = "" if as_paper else f"-{self.change}" + "-mirror" * self.mirror
+        return f"{content}-{view}{kind}", stream(view, content)
+
+    def _view(self, image: Tensor, seed: int | None) -> Tensor:
+        if seed is None or self.change is None:
+            view, mirrored = self.backbone.view(image), seed is not None and seed % 2 == 1
+        else:
+            rng = np.random.default_rng(seed)
+            change = _random_crop if self.change == "crop" else _random_margins
+            view = change(image.permute(2, 0, 1)[None], self.backbone.shape, rng)[0].movedim(0, -1)
+            mirrored = rng.random() < 0.5
+        return view.flip(1) if mirrored and self.mirror else view
+
+
+def _random_crop(image: Tensor, shape: tuple[int, int], rng: np.random.Generator) -> Tensor:
+    """ImageNet's random resized crop. torchvision's cannot be given its own seed."""
+    height, width = image.shape[-2:]
+    for _ in range(10):
+        area = height * width * rng.uniform(0.08, 1)
+        ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
+        h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < h <= height and 0 < w <= width:
+            top, left = rng.integers(height - h + 1), rng.integers(width - w + 1)
+            return scale(image[..., top : top + h, left : left + w], shape)
+    return scale(image, shape)
+
+
+def _random_margins(image: Tensor, shape: tuple[int, int], rng: np.random.Generator) -> Tensor:
+    """The whole image, a little smaller, with its edges drawn out to fill the shape."""
+    (top, left), (bottom, right) = (rng.uniform(0, MARGIN, (2, 2)) * shape).astype(int).tolist()
+    inner = scale(image, (shape[0] - top - bottom, shape[1] - left - right))
+    return F.pad(inner, (left, right, top, bottom), mode="replicate")

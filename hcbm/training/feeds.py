@@ -4,20 +4,17 @@
 """
 
 import io
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hcbm.data.images import ImageFiles, read_image
-from hcbm.models.backbone import Backbone, Features, Sizes
+from hcbm.models.backbone import Features, Sizes
 from hcbm.models.base import Encoding, Pinned
+from hcbm.training.augment import Views
 
 MEMORY_BUDGET = 256 * 2**20  # bytes that one feed keeps of the files it has read
 Inputs = Tensor | Features | Encoding | Pinned
@@ -73,14 +70,14 @@ class TensorFeed:
 
 
 @dataclass
-class SquareFeed:
+class ScaledFeed:
     """Images that were scaled once, and cached as raw bytes."""
 
     blobs: Blobs
-    side: int
+    shape: tuple[int, int]
 
     def __call__(self, rows: Tensor, draws: Tensor | None) -> Tensor:
-        return self.blobs.gather(rows).unflatten(-1, (self.side, self.side, 3)).movedim(-1, -3)
+        return self.blobs.gather(rows).unflatten(-1, (*self.shape, 3)).movedim(-1, -3)
 
     def packed(self) -> Self:
         return replace(self, blobs=self.blobs.packed())
@@ -88,7 +85,7 @@ class SquareFeed:
 
 @dataclass
 class FeatureFeed:
-    """A frozen backbone's cached features. View 0 of each image is its centre crop."""
+    """A frozen backbone's cached features. View 0 of each image is the one that is evaluated."""
 
     blobs: Blobs
     views: int
@@ -139,47 +136,21 @@ def moved(inputs: Any, device: torch.device) -> Any:
 
 
 @dataclass
-class CropFeed:
-    """Images that are decoded and cropped anew for every batch."""
+class ViewFeed:
+    """Images that are decoded and framed anew for every batch."""
 
     images: Tensor | ImageFiles | dict[int, bytes]
     rows: Tensor  # those that it will be asked for
-    backbone: Backbone
+    views: Views
     augment: bool
 
     def __call__(self, rows: Tensor, draws: Tensor | None) -> Tensor:
         found = [self.images[row] for row in rows.tolist()]
         images = [read_image(io.BytesIO(x)) if isinstance(x, bytes) else x for x in found]
         seeds = draws.tolist() if self.augment and draws is not None else [None] * len(images)
-        return crop_batch(self.backbone, images, seeds)
+        return self.views(images, seeds)
 
     def packed(self) -> Self:
         if not isinstance(self.images, ImageFiles):
             return self
         return replace(self, images={row: self.images.content(row) for row in self.rows.tolist()})
-
-
-def crop_batch(backbone: Backbone, images: Sequence[Tensor], seeds: Sequence[int | None]) -> Tensor:
-    """A random crop of each image that has a seed, and the evaluation view of the others."""
-    views = [
-        backbone.view(image) if seed is None else random_crop(image, backbone.shape, seed)
-        for image, seed in zip(images, seeds, strict=True)
-    ]
-    return torch.stack(views).movedim(-1, -3)
-
-
-def random_crop(image: Tensor, shape: tuple[int, int], seed: int) -> Tensor:
-    """ImageNet's random resized crop and flip. torchvision's cannot be given its own seed."""
-    rng = np.random.default_rng(seed)
-    height, width = image.shape[:2]
-    for _ in range(10):
-        area = height * width * rng.uniform(0.08, 1)
-        ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
-        h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-        if 0 < h <= height and 0 < w <= width:
-            top, left = rng.integers(height - h + 1), rng.integers(width - w + 1)
-            image = image[top : top + h, left : left + w]
-            break
-    scaled = F.interpolate(image.permute(2, 0, 1)[None], shape, mode="bilinear", antialias=True)
-    crop = scaled[0].permute(1, 2, 0)
-    return crop.flip(1) if rng.random() < 0.5 else crop

@@ -1,11 +1,13 @@
 """Fit a recipe to a data set, and gather all that training it needs."""
 
 import hashlib
+import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -14,15 +16,18 @@ from torch import Tensor, nn
 from hcbm.data.dataset import Dataset, Split
 from hcbm.data.schema import Schema
 from hcbm.models.backbone import Backbone, OwnBackbone, ReadyFeatures, Sizes, SmallCNN
-from hcbm.models.pretrained import PretrainedBackbone, describe, load_backbone
+from hcbm.models.pretrained import Frame, PretrainedBackbone, describe, load_backbone, whole_frame
 from hcbm.support.files import digest
 from hcbm.support.identity import code_of
+from hcbm.training import rules
 from hcbm.training.assembly import seeded
-from hcbm.training.cache import cached_features, cached_squares
-from hcbm.training.feeds import CropFeed, Feed, TensorFeed
-from hcbm.training.recipe import AUTO, FRESH, PAPER, Recipe
+from hcbm.training.augment import Views
+from hcbm.training.cache import cached_features, cached_images
+from hcbm.training.feeds import Feed, TensorFeed, ViewFeed
+from hcbm.training.recipe import AUTO, FRESH, MIRROR, Recipe
 
 MOST_VIEWS, VIEW_BUDGET = 4, 10_000
+FLIPS = {None: False, "mirror": MIRROR, "all": True}  # that each symmetry allows
 
 
 @dataclass(frozen=True)
@@ -75,43 +80,41 @@ class Pretrained:
         config["model"] = config["model"] | {"transformers_version": None}
         return digest([self.digest, config])
 
+    @property
+    def cache_name(self) -> str:
+        whole = isinstance(self.backbone, PretrainedBackbone) and self.backbone.crop_from is None
+        return self.name + self.identity + "-whole" * whole
+
 
 def adapt(recipe: Recipe, data: Dataset) -> Recipe:
     """Fill in every unset field for this data, and refuse what has no meaning on it."""
     recipe = recipe.resolved(on_features=data.features is not None)
-    kind, balance = recipe.kind, recipe.balance_classes
-    recipe = replace(
-        recipe,
-        balance_classes=data.uneven if balance == AUTO else balance,
-        head_width=recipe.width_of_head(len(data.concepts)),
-    )
-    if (kind.has_concepts or kind.reads == "concepts") and not data.concepts:
-        raise ValueError(f"{recipe.name} needs concepts, and {data.name} has none.")
-    if data.regression and recipe.keep == "best_accuracy":
-        raise ValueError("keep='best_accuracy' has no meaning for regression; use 'best_loss'.")
-    if data.regression and recipe.balance_classes:
-        raise ValueError("balance_classes has no meaning for regression.")
-    continuous = [concept.name for concept in data.concepts if concept.kind == "continuous"]
-    if continuous and kind.has_concepts and recipe.bottleneck == "hard":
-        raise ValueError(f"A hard bottleneck cannot round the continuous {continuous[0]!r}.")
-    for_images = recipe.backbone, recipe.network != PAPER, recipe.flips, recipe.shift
-    if data.features and any(value not in (None, False) for value in for_images):
-        raise ValueError(f"{data.name} holds ready features, so {recipe} has no images to work on.")
+    rules.check_against_data(recipe, data)
+    by_data: dict[str, Any] = {
+        "balance_classes": data.uneven,
+        "head_width": recipe.width_of_head(len(data.concepts)),
+        "network": "equivariant" if data.symmetry == "all" else "pooled",
+        "flips": FLIPS[data.symmetry],
+        "mirror": data.symmetry is not None,
+    }
+    recipe = replace(recipe, **{n: v for n, v in by_data.items() if getattr(recipe, n) == AUTO})
     if recipe.backbone is None:
         return recipe
-    if recipe.mirror == AUTO:
-        recipe = replace(recipe, mirror=data.symmetry is not None)
     if isinstance(recipe.backbone, nn.Module):
         return replace(recipe, views=recipe.views or 0)
 
     name, fixed_side = describe(recipe.backbone)
-    if fixed_side and recipe.image_size not in (None, fixed_side):
-        raise ValueError(f"image_size must be {fixed_side} for {name}, not {recipe.image_size}.")
-    side = fixed_side or recipe.image_size or _usual_side(data.train)
-    views = recipe.views
-    if views is None:
-        views = FRESH if recipe.finetune else min(MOST_VIEWS, VIEW_BUDGET // len(data.train))
+    rules.check_against_backbone(recipe, name, fixed_side)
+    side = fixed_side or recipe.image_size or _usual_side(data.train, recipe.frame)
+    views = _usual_views(recipe, len(data.train)) if recipe.views is None else recipe.views
     return replace(recipe, backbone=name, image_size=side, views=views)
+
+
+def _usual_views(recipe: Recipe, images: int) -> int | str:
+    affordable = min(MOST_VIEWS, VIEW_BUDGET // images)
+    if recipe.frame == "crop":
+        return FRESH if recipe.finetune else affordable
+    return MIRROR if recipe.mirror and (recipe.finetune or affordable) else 0
 
 
 def pretrained(recipe: Recipe, data: Dataset) -> Pretrained | None:
@@ -124,23 +127,30 @@ def pretrained(recipe: Recipe, data: Dataset) -> Pretrained | None:
                 recipe.backbone, module_shape(data, recipe.image_size), recipe.finetune
             )
         return Pretrained(str(code_of(own.network).hash), own)
+    assert recipe.image_size is not None
+    frame: Frame = recipe.image_size
+    if recipe.frame == "whole":
+        tallness = statistics.median_low(height / width for height, width in _shapes(data.train))
+        frame = whole_frame(recipe.backbone, recipe.image_size, tallness)
     file = Path(recipe.weights or "")
     version = file.stat().st_mtime_ns if file.is_file() else None
-    return _load(recipe.backbone, recipe.weights, version, recipe.image_size, recipe.finetune)
+    return _load(recipe.backbone, recipe.weights, version, frame, recipe.finetune)
 
 
 def module_shape(data: Dataset, image_size: int | None) -> tuple[int, int]:
     """What a user's module is given: tensors at their own size, and files scaled to a square."""
     if image_size is None and isinstance(pixels := data.train.pixels, Tensor):
         return pixels.shape[1], pixels.shape[2]
-    side = image_size or _usual_side(data.train)
+    side = image_size or _usual_side(data.train, "crop")
     return side, side
 
 
 @lru_cache(maxsize=2)
-def _load(name: str, weights: str | None, _: int | None, side: int, finetune: bool) -> Pretrained:
+def _load(
+    name: str, weights: str | None, _: int | None, frame: Frame, finetune: bool
+) -> Pretrained:
     with seeded(0):
-        return Pretrained(name, load_backbone(name, weights, side, finetune))
+        return Pretrained(name, load_backbone(name, weights, frame, finetune))
 
 
 def runs_from_pixels(recipe: Recipe) -> bool:
@@ -153,7 +163,7 @@ def input_form(recipe: Recipe) -> tuple[object, ...]:
     if recipe.backbone is None:
         return (recipe.kind.reads == "concepts",)
     network = recipe.backbone, recipe.weights, recipe.finetune, recipe.image_size
-    return (*network, recipe.views, recipe.kind.reads)
+    return (*network, recipe.frame, recipe.views, recipe.mirror, recipe.kind.reads)
 
 
 def prepare(
@@ -178,11 +188,11 @@ def prepare(
         elif start is None:
             feed = _small_images(split, rows)
         elif runs_from_pixels(recipe):
-            feed = CropFeed(split.pixels, rows, start.backbone, augment=recipe.views == FRESH)
+            feed = ViewFeed(split.pixels, rows, _views(recipe, start), augment=bool(recipe.views))
         else:
-            views = 1 + int(recipe.views or 0) * training
-            network, stages = start.name + start.identity, recipe.kind.reads == "stages"
-            feed = cached_features(split, rows, views, start.backbone, network, stages, device)
+            count = 1 + training * (1 if recipe.views == MIRROR else int(recipe.views or 0))
+            views, stages = _views(recipe, start), recipe.kind.reads == "stages"
+            feed = cached_features(split, rows, count, views, start.cache_name, stages, device)
         return Part(feed, split.targets, split.concepts)
 
     return Problem(
@@ -201,14 +211,24 @@ def base_of(recipe: Recipe, data: Dataset, start: Pretrained | None) -> Backbone
     return start.backbone if runs_from_pixels(recipe) else start.backbone.sizes
 
 
+def _views(recipe: Recipe, start: Pretrained) -> Views:
+    change = "crop" if recipe.frame == "crop" else "margins"
+    return Views(start.backbone, None if recipe.views == MIRROR else change, recipe.mirror is True)
+
+
 def _small_images(split: Split, rows: Tensor) -> Feed:
-    if isinstance(split.pixels, Tensor) and split.pixels.shape[1:3] == (SmallCNN.side,) * 2:
+    if isinstance(split.pixels, Tensor) and split.pixels.shape[1:3] == SmallCNN.shape:
         return TensorFeed(split.pixels)
     with seeded(0):
         backbone = SmallCNN()
-    return cached_squares(split, rows, backbone)
+    return cached_images(split, rows, backbone)
 
 
-def _usual_side(split: Split) -> int:
-    shapes = [split.pixels.shape[1:3]] if isinstance(split.pixels, Tensor) else split.pixels.shapes
-    return max(32, min(224, statistics.median_low(min(shape) for shape in shapes)))
+def _usual_side(split: Split, frame: str) -> int:
+    """Of a square that fits inside the usual image, or for a whole one, that has its area."""
+    sides = (min(s) if frame == "crop" else math.isqrt(math.prod(s)) for s in _shapes(split))
+    return max(32, min(224, statistics.median_low(sides)))
+
+
+def _shapes(split: Split) -> Sequence[tuple[int, ...]]:
+    return [split.pixels.shape[1:3]] if isinstance(split.pixels, Tensor) else split.pixels.shapes

@@ -1,25 +1,21 @@
-"""A recipe: which model, and how it is trained."""
+"""A recipe: which model, and how it is trained. What a recipe may not say is in ``rules``."""
 
-import json
 import math
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from functools import partial
 from inspect import signature
 from typing import Any, Self
 
 from torch import nn
 
 from hcbm.models.architectures import ARCHITECTURES
-from hcbm.models.base import Model, overrides
-from hcbm.models.deep import NETWORKS
-from hcbm.support.checks import listed, number, one_of, whole
+from hcbm.models.base import Model
+from hcbm.support.checks import listed
 from hcbm.support.identity import code_of
+from hcbm.training import rules
 
-AUTO, FRESH, PAPER = "auto", "fresh", "paper"
-REGIMES = ("joint", "sequential", "independent")
-ENCODER = "encoder"  # the first stage of the other two regimes, which is stored like a run
+AUTO, FRESH, MIRROR, PAPER = "auto", "fresh", "mirror", "paper"
+ENCODER = "encoder"  # the first stage of a two-stage regime, which is stored like a run
 
 
 @dataclass(frozen=True)
@@ -65,22 +61,28 @@ class Recipe:
             ``best_loss``.
         patience: Stop after this many epochs without a lower validation loss.
         network: What is trained from scratch: ``paper``, the paper's small network; ``deep``, four
-            normalised blocks; ``pooled``, which also forgets where a feature is; or
+            normalised blocks; ``pooled``, which also forgets most of where a feature is; or
             ``equivariant``, which also gives the same answer for an image turned by a quarter.
+            ``auto`` is the last if the data's ``symmetry`` is ``all``, and otherwise ``pooled``.
         flips: Mirror and turn that network's training images at random, in all eight ways.
+            ``mirror`` only swaps left and right. ``auto`` does what the data's ``symmetry`` allows.
         shift: Move them by up to this many of its 64 pixels, along each axis.
         backbone: To use in place of that network: the name of a timm or Hugging Face model, or
             any ``nn.Module`` from images in [0, 1] to N x d. It is frozen unless ``finetune``.
         weights: A file that holds the backbone's weights, or ``random``. By default, the
             published weights of that name.
         finetune: Train the backbone too.
-        image_size: The backbone's input side: 224, or the images' own if they are smaller.
-            A module gets tensors at their own size.
-        views: Augmented views of each training image that a frozen backbone caches, beside the
-            centre crop: up to 4, and fewer as the data grows. 0 turns augmentation off.
-            ``fresh`` augments anew every epoch, as fine-tuning does. A module's default is 0.
-        frame: What a backbone sees: the ``whole`` image, or the papers' centre ``crop``.
-        mirror: Mirror its augmented views at random; by default, if the data's ``symmetry`` allows.
+        image_size: The backbone's input has the area of a square with this side: 224, or the
+            images' own if they are smaller. A module gets that square, or by default tensors at
+            their own size.
+        frame: What a backbone sees: the ``whole`` image, scaled to the data's usual shape; or as
+            in the papers, a square ``crop`` at its centre.
+        views: How a backbone's training images vary. ``mirror``, the default, adds each one's
+            mirror image. A number adds so many random views, which a frozen backbone caches, and
+            ``fresh`` draws one every epoch. A view is the whole image inside random margins, or
+            with ``frame="crop"`` a random crop, of which up to 4 are then the default. 0 turns
+            augmentation off, and is a module's default.
+        mirror: Whether views may be mirrored; by default, if the data's ``symmetry`` allows.
     """
 
     model: str | type[Model]
@@ -107,7 +109,7 @@ class Recipe:
     keep: str = "last"
     patience: int | None = None
     network: str = PAPER
-    flips: bool = False
+    flips: bool | str = False
     shift: int = 0
     backbone: str | nn.Module | None = None
     weights: str | None = None
@@ -118,23 +120,9 @@ class Recipe:
     mirror: bool | str = AUTO
 
     def __post_init__(self) -> None:
-        # The checks also give each value one spelling, so that 10 and 10.0 name the same run.
-        for name, check in _CHECKS.items():
-            value = getattr(self, name)
-            if value is not None or KEYLESS.get(name, "required") is not None:
-                object.__setattr__(self, name, check(name, value))
-        _check_options(self)
-        _check_meaning(self)
-        if self.weights is not None and isinstance(self.backbone, nn.Module):
-            raise ValueError("weights is for a named backbone. Load them into your module first.")
-        unusable = [name for name in _BACKBONE_FIELDS if name in self.settings()]
-        if unusable and self.backbone is None:
-            raise ValueError(f"{unusable[0]} needs a backbone, such as 'resnet18.a1_in1k'.")
-        unusable = [name for name in _SCRATCH_FIELDS if name in self.settings()]
-        if unusable and self.backbone is not None:
-            raise ValueError(f"{unusable[0]} is for training from scratch, without a backbone.")
-        if self.finetune and self.views not in (None, 0, FRESH):
-            raise ValueError(f"views must be 0 or 'fresh' when fine-tuning, not {self.views}.")
+        for name, value in rules.spelled(self).items():
+            object.__setattr__(self, name, value)
+        rules.check_together(self)
 
     @property
     def kind(self) -> type[Model]:
@@ -148,6 +136,10 @@ class Recipe:
     def label(self) -> str:
         return vars(self.kind).get("label") or self.name
 
+    @property
+    def known_options(self) -> dict[str, Any] | None:
+        return option_defaults(self.kind)
+
     @classmethod
     def paper(cls, model: str | type[Model], **fields: Any) -> Self:
         """The papers' settings, which make no allowance for the data. ``fields`` change them."""
@@ -157,11 +149,9 @@ class Recipe:
     def efficient(cls, model: str | type[Model], **fields: Any) -> Self:
         """A recipe that learns from few images, with no pretrained weights. ``fields`` change it.
 
-        It assumes that mirroring or turning an image changes none of its labels. If that is not so,
-        give ``network="pooled", flips=False``. The oracle sees no images, and keeps its defaults.
+        It mirrors and turns images only as the data's ``symmetry`` allows. The oracle sees no
+        images, and keeps its defaults.
         """
-        if fields.get("backbone") is not None:
-            raise ValueError("The efficient recipe trains its own network, and takes no backbone.")
         plain = cls(model, options=fields.get("options", {}))
         return replace(plain, **({} if plain.kind.reads == "concepts" else _EFFICIENT) | fields)
 
@@ -172,8 +162,11 @@ class Recipe:
 
     def keyed(self) -> dict[str, Any]:
         """What a run's key holds of an adapted recipe. No default plays a part in it."""
-        values = self.to_json() | ({"frame": AUTO} if self.backbone is None else {})
-        return {n: values[n] for n in KEYLESS if values[n] not in (KEYLESS[n], AUTO)}
+        values, idle = self.to_json(), set()
+        if not self.views:  # then nothing is mirrored, and only a published backbone has a frame
+            idle = {"mirror"} if isinstance(self.backbone, str) else {"mirror", "frame"}
+        kept = (name for name in KEYLESS if name not in idle)
+        return {name: values[name] for name in kept if values[name] not in (KEYLESS[name], AUTO)}
 
     def width_of_head(self, concepts: int) -> int | None:
         """``head_width`` for data with so many concepts."""
@@ -202,7 +195,7 @@ class Recipe:
             ignored += ["head_lr"]
         if self.kind.reads == "concepts":
             usual |= {"lr": 1e-2 if self.backbone is None else 1e-3, "lr_decay": 1.0}
-            ignored += ["backbone", *_BACKBONE_FIELDS, *_SCRATCH_FIELDS]
+            ignored += ["backbone", *rules.BACKBONE_FIELDS, *rules.SCRATCH_FIELDS]
         filled = {name: value for name, value in usual.items() if getattr(self, name) is None}
         for name, values in self.kind.accepts.items():
             filled |= {} if getattr(self, name) in values else {name: values[0]}
@@ -302,93 +295,6 @@ def is_field(name: str, recipe: Recipe) -> bool:
     }
 
 
-def _check_options(recipe: Recipe) -> None:
-    known = option_defaults(recipe.kind)
-    for option in recipe.options if known is not None else ():
-        if not known:
-            raise ValueError(f"{recipe.name} takes no options, and was given {option!r}.")
-        one_of(f"An option of {recipe.name}", option, known)
-
-
-def _check_meaning(recipe: Recipe) -> None:
-    kind, settings = recipe.kind, recipe.settings()
-    hooks = [method for method in ("before_training", "after_training") if overrides(kind, method)]
-    if hooks and recipe.regime != "joint" and "regime" not in kind.accepts:
-        raise ValueError(f"{recipe.name} has a method {hooks[0]}, so it needs regime='joint'.")
-    for name, values in kind.accepts.items():
-        if name in settings and settings[name] not in values:
-            raise ValueError(
-                f"{name}={settings[name]!r} has no meaning for {recipe.name}, which takes only "
-                f"{' or '.join(map(repr, values))}."
-            )
-    for name in ("random_interventions", "sis_weight", "shortlist"):
-        asked = name in settings and (name == "shortlist" or settings[name] > 0)
-        if asked and not kind.has_concepts:
-            raise ValueError(f"{name} has no meaning for {recipe.name}, which has no concepts.")
-    bypasses = [method for method in ("forward", "classify", "allowed") if overrides(kind, method)]
-    if bypasses and recipe.shortlist is not None:
-        raise ValueError(f"{recipe.name} has its own {bypasses[0]}, which could evade a shortlist.")
-    if not recipe.random_interventions:
-        return
-    refusal = f"random_interventions has no meaning for {recipe.name}"
-    if "logit" in (recipe.bottleneck, kind.accepts.get("bottleneck", [None])[0]):
-        raise ValueError(f"{refusal} with a logit bottleneck, which cannot pass on a label.")
-    if recipe.regime == "independent":
-        raise ValueError(f"{refusal} in the independent regime, whose head sees only labels.")
-
-
-def _model(name: str, value: Any) -> str | type[Model]:
-    if isinstance(value, str):
-        return one_of(name, value, ARCHITECTURES)
-    if not (isinstance(value, type) and issubclass(value, Model)):
-        found = f"the class {value.__name__}" if isinstance(value, type) else f"{value!r:.60}"
-        raise ValueError(f"{name} must be a name, or a class that extends hcbm.Model, not {found}.")
-    for method in ("read", "decide"):
-        if not overrides(value, method):
-            raise ValueError(f"{value.__name__} has no method {method}, which every model needs.")
-    one_of(f"{value.__name__}.reads", value.reads, ("final", "stages", "concepts"))
-    return next((known for known, kind in ARCHITECTURES.items() if kind is value), value)
-
-
-def _options(name: str, value: Any) -> dict[str, Any]:
-    """As they will come back from a stored run."""
-    try:
-        if any(isinstance(v, Mapping) and {*map(type, v)} - {str} for v in dict(value).values()):
-            raise TypeError("JSON would turn its keys into text")
-        return json.loads(json.dumps(dict(value), sort_keys=True, default=lambda v: v.tolist()))
-    except (TypeError, ValueError, AttributeError):
-        raise ValueError(
-            f"{name} must map names to numbers, text or lists of them, not be {value!r:.100}. "
-            "Choose a layer or a function by a name, or in a subclass."
-        ) from None
-
-
-def _backbone(name: str, value: Any) -> str | nn.Module:
-    return value if isinstance(value, nn.Module) else _text(name, value)
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not str(value):
-        raise ValueError(f"{name} must be a name or a path, not {value!r}.")
-    return os.path.expanduser(value)  # noqa: PTH111, as Path would respell a model's name
-
-
-def _bottleneck(name: str, value: Any) -> str:
-    return "soft" if value == "sigmoid" else one_of(name, value, ("soft", "hard", "logit"))
-
-
-def _regime(name: str, value: Any) -> str:
-    return ENCODER if value == ENCODER else one_of(name, value, REGIMES)
-
-
-def _shift(name: str, value: Any) -> int:
-    return int(number(name, whole(name, value, low=0), 0, 32))
-
-
-def _views(name: str, value: Any) -> int | str:
-    return one_of(name, value, [FRESH]) if isinstance(value, str) else whole(name, value, low=0)
-
-
 DEFAULTS: dict[str, Any] = {
     field.name: field.default for field in fields(Recipe) if field.name != "model"
 } | {"options": {}}
@@ -398,43 +304,7 @@ PAPER_SETTINGS: dict[str, Any] = {
 # The value at which each field is left out of a key. It never changes, whatever the default does.
 KEYLESS = DEFAULTS | PAPER_SETTINGS
 _CONCEPT_FIELDS = ("concept_weight", "concept_decay", "bottleneck", "regime", "balance_concepts")
-_BACKBONE_FIELDS = ("weights", "finetune", "image_size", "views")
-_SCRATCH_FIELDS = ("network", "flips", "shift")
 _EFFICIENT: dict[str, Any] = {
-    "network": "equivariant", "flips": True, "shift": 4,
+    "network": AUTO, "flips": AUTO, "shift": 4,
     "schedule": "cosine", "lr": 0.0015, "dropout": 0.1, "epochs": 60,
 }  # fmt: skip
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "model": _model,
-    "options": _options,
-    "epochs": whole,
-    "lr": partial(number, low=0, ends="()"),
-    "dropout": partial(number, low=0, high=1, ends="[)"),
-    "lr_decay": partial(number, low=0, high=1, ends="(]"),
-    "decay_every": whole,
-    "schedule": partial(one_of, allowed=("step", "cosine")),
-    "concept_weight": partial(number, low=0),
-    "concept_decay": partial(number, low=0, high=1, ends="(]"),
-    "batch_size": whole,
-    "bottleneck": _bottleneck,
-    "regime": _regime,
-    "head_lr": partial(number, low=0, ends="()"),
-    "head_width": lambda name, value: AUTO if value == AUTO else whole(name, value, low=0),
-    "balance_concepts": partial(one_of, allowed=(False, True)),
-    "balance_classes": partial(one_of, allowed=(False, True, AUTO)),
-    "random_interventions": partial(number, low=0, high=1),
-    "sis_weight": partial(number, low=0),
-    "shortlist": partial(number, low=0, high=1),
-    "keep": partial(one_of, allowed=("last", "best_accuracy", "best_loss")),
-    "patience": whole,
-    "network": partial(one_of, allowed=(PAPER, *NETWORKS)),
-    "flips": partial(one_of, allowed=(False, True)),
-    "shift": _shift,
-    "backbone": _backbone,
-    "weights": _text,
-    "finetune": partial(one_of, allowed=(False, True)),
-    "image_size": partial(whole, low=32),
-    "views": _views,
-    "frame": partial(one_of, allowed=("whole", "crop")),
-    "mirror": partial(one_of, allowed=(False, True, AUTO)),
-}

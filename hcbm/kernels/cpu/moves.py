@@ -4,13 +4,13 @@ from hcbm.kernels.cpu.compiler import Array, kernel
 
 
 @kernel
-def move(images: Array, draws: Array, flips: bool, shift: int, fill: int, moved: Array) -> None:
+def move(images: Array, draws: Array, flips: int, shift: int, fill: int, moved: Array) -> None:
     """Fill ``moved`` as :func:`hcbm.training.augment.augment` does. Images are N x H x W x 3."""
     side, moves = images.shape[1], 2 * shift + 1
     for index, draw in enumerate(draws):
         source, target = images[index].flat, moved[index].flat
         top, left = divmod(draw // 8 % moves**2, moves)
-        top, left, symmetry = top - shift, left - shift, draw * flips
+        top, left, symmetry = top - shift, left - shift, draw & flips
         down, across = (3, 3 * side) if symmetry & 4 else (3 * side, 3)
         start = (side - 1) * (down * (symmetry & 1) + across * (symmetry >> 1 & 1))
         down, across = -down if symmetry & 1 else down, -across if symmetry & 2 else across
