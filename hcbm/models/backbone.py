@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hcbm.data.dataset import Stretched
 from hcbm.data.schema import Schema
 from hcbm.kernels.dispatch import conv_blocks
 
@@ -43,6 +44,7 @@ class Backbone(nn.Module, ABC):
 
     sizes: Sizes
     shape: tuple[int, int]  # the height and width of the images that it works on
+    crop_from: tuple[int, int] | None = None  # if it crops: the range of a scaled shorter side
     large = True  # enough to gain from several threads
 
     @property
@@ -59,6 +61,13 @@ class Backbone(nn.Module, ABC):
     def forward(self, images: Tensor) -> Features:
         if images.ndim < 4 or images.shape[-3] != 3:
             raise ValueError(f"images must be N x 3 x H x W, not {tuple(images.shape)}.")
+        if isinstance(images, Stretched):
+            if self.crop_from:
+                raise ValueError(
+                    "These images were squashed to a square, but this model crops them. "
+                    "Use images(rows, size=run.model)."
+                )
+            images = images.as_subclass(Tensor)
         if images.shape[-2:] != self.shape:
             images = self.frame(images if images.is_floating_point() else images / 255)
         return self.extract(images)

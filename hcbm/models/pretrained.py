@@ -37,7 +37,6 @@ class PretrainedBackbone(Backbone):
         super().__init__()
         self.network, self.finetune = network.requires_grad_(finetune), finetune
         self.shape = (frame, frame) if isinstance(frame, int) else frame
-        # An image's shorter side is scaled into this range before it is cropped.
         self.crop_from = (frame, round(frame / CROP)) if isinstance(frame, int) else None
         for name, key in (("mean", "mean"), ("deviation", "std")):
             self.register_buffer(name, torch.tensor(inputs[key])[:, None, None], persistent=False)

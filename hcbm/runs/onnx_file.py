@@ -95,6 +95,7 @@ def export(run: Run | str | os.PathLike[str], path: str | os.PathLike[str]) -> P
         "concept_names": [concept.name for concept in run.schema.concepts],
         "attributes": [vars(each) for each in attributes(run.schema)],
         "concept_moments": run.schema.concept_moments,
+        "scale": run.schema.scale,
     }
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
@@ -108,7 +109,7 @@ def export(run: Run | str | os.PathLike[str], path: str | os.PathLike[str]) -> P
 def _with_framing(network: Any, backbone: Backbone) -> Any:
     import onnx  # an extra
 
-    (height, width), crop_from = backbone.shape, getattr(backbone, "crop_from", None)
+    (height, width), crop_from = backbone.shape, backbone.crop_from
     least, most = crop_from or (None, None)
     text = (_CROP if crop_from else _SCALE).format(
         height=height, width=width, least=least, most=most, resize=_RESIZE

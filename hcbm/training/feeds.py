@@ -3,7 +3,6 @@
 ``draws`` holds one random number for each row while training, and is None for evaluation.
 """
 
-import io
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -11,7 +10,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from hcbm.data.images import ImageFiles, read_image
+from hcbm.data.images import ImageFiles
 from hcbm.models.backbone import Features, Sizes
 from hcbm.models.base import Encoding, Pinned
 from hcbm.training.augment import Views
@@ -139,18 +138,17 @@ def moved(inputs: Any, device: torch.device) -> Any:
 class ViewFeed:
     """Images that are decoded and framed anew for every batch."""
 
-    images: Tensor | ImageFiles | dict[int, bytes]
+    images: Tensor | ImageFiles
     rows: Tensor  # those that it will be asked for
     views: Views
     augment: bool
 
     def __call__(self, rows: Tensor, draws: Tensor | None) -> Tensor:
-        found = [self.images[row] for row in rows.tolist()]
-        images = [read_image(io.BytesIO(x)) if isinstance(x, bytes) else x for x in found]
+        images = [self.images[row] for row in rows.tolist()]
         seeds = draws.tolist() if self.augment and draws is not None else [None] * len(images)
         return self.views(images, seeds)
 
     def packed(self) -> Self:
         if not isinstance(self.images, ImageFiles):
             return self
-        return replace(self, images={row: self.images.content(row) for row in self.rows.tolist()})
+        return replace(self, images=self.images.packed(self.rows))
