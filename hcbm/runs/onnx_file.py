@@ -95,7 +95,6 @@ def export(run: Run | str | os.PathLike[str], path: str | os.PathLike[str]) -> P
         "concept_names": [concept.name for concept in run.schema.concepts],
         "attributes": [vars(each) for each in attributes(run.schema)],
         "concept_moments": run.schema.concept_moments,
-        "scale": run.schema.scale,
     }
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
