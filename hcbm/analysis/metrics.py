@@ -11,6 +11,11 @@ CALIBRATION_BINS = 15
 CLASS_SCORES = ("balanced_accuracy", "auc", "ece")
 
 
+def finite(output: Output) -> Tensor:
+    """Which images have only finite outputs."""
+    return torch.column_stack([part for part in output if part is not None]).isfinite().all(dim=1)
+
+
 def mistakes(logits: Tensor, concepts: Tensor) -> Tensor:
     """Which concept predictions are wrong, N x k, on the CPU. A logit above 0 predicts a yes."""
     if logits is None:

@@ -5,15 +5,19 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from hcbm.analysis.metrics import finite
 from hcbm.attacks.folded import fold
 from hcbm.attacks.masked import Settings, descend
 from hcbm.attacks.planned import pursue
 from hcbm.attacks.success import Outcome, Raw, fooled
 from hcbm.models.base import Model
+from hcbm.support.arrays import as_tensor, numbered
 from hcbm.support.checks import number, one_of, unit_images, whole
 from hcbm.support.machine import full_precision, pick_device
 from hcbm.support.progress import progress
@@ -21,6 +25,7 @@ from hcbm.training.assembly import threads_for
 
 METHODS = ("pgd", "masked", "planned")
 EPSILON = 0.4  # as far as the paper's 800 steps reach
+ALGORITHM_1 = {"alpha": 0.0005, "beta": -0.1, "gamma": 0.1}  # the paper's, for ConceptShapes
 CPU_PIXELS, FOLDED_PIXELS, GPU_PIXELS = 2**18, 2**19, 2**22  # in a batch
 Method = Callable[[nn.Module, Tensor, Tensor, Tensor | None], Raw]
 
@@ -51,16 +56,16 @@ class AttackResult:
 @full_precision()
 def attack(
     model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    method: str = "masked",
+    images: Tensor | ArrayLike,
+    labels: Tensor | ArrayLike,
+    method: str = "planned",
     epsilon: float = EPSILON,
     *,
-    alpha: float = 0.0005,
-    beta: float = -0.1,
-    gamma: float = 0.1,
+    alpha: float | None = None,
+    beta: float | None = None,
+    gamma: float | None = None,
     steps: int = 800,
-    targets: int | Tensor | None = None,
+    targets: Tensor | ArrayLike | None = None,
     smallest: bool = False,
     restarts: int = 0,
     device: str | torch.device | None = None,
@@ -70,13 +75,14 @@ def attack(
     Args:
         model: A model with concepts. A copy is attacked, in evaluation mode.
         images: Floats in [0, 1], N x 3 x H x W.
-        labels: The true classes. An image that the model already gets wrong is left alone.
-        method: ``masked`` is the paper's Algorithm 1, and ``pgd`` the same loop with no mask.
-            ``planned`` is far stronger, and its images are on the 8-bit grid.
+        labels: The true classes, by number or name. An image that the model already gets wrong is
+            left alone.
+        method: ``planned`` is by far the strongest, and its images are on the 8-bit grid.
+            ``masked`` is the paper's Algorithm 1, and ``pgd`` the same loop with no mask.
         epsilon: The most that a pixel may change.
-        alpha: The step size of ``masked`` and ``pgd``, in the same pixel units.
-        beta: Multiplies the step of ``masked`` at pixels where it would endanger a concept.
-        gamma: A concept is in danger when its logit is this close to zero.
+        alpha: The step size of ``masked`` and ``pgd``, in the same pixel units: 0.0005.
+        beta: Multiplies the step of ``masked`` at pixels where it would endanger a concept: -0.1.
+        gamma: For ``masked``, a concept is in danger when its logit is this close to zero: 0.1.
         steps: The most steps an image gets, at each epsilon that is tried. ``planned`` needs at
             most 390 for its usual attempts.
         targets: For ``planned``, the class to reach: one for all, or one for each image.
@@ -86,30 +92,20 @@ def attack(
             begins at a random point and takes up to 300 of the ``steps``.
         device: Where to compute; by default a GPU when there is one.
     """
-    method, gamma = one_of("method", method, METHODS), number("gamma", gamma, 0)
-    settings = Settings(
-        epsilon=number("epsilon", epsilon, 0, 1),
-        alpha=number("alpha", alpha, 0, 1, ends="(]"),
-        beta=number("beta", beta, -1, 1, ends="[)"),
-        gamma=gamma if method == "masked" else None,
-        steps=whole("steps", steps, low=0),
+    settings = checked_settings(
+        method, epsilon, steps, targets, smallest, restarts, alpha=alpha, beta=beta, gamma=gamma
     )
-    if method != "planned" and (targets is not None or smallest):
-        raise ValueError(f"targets and smallest need method='planned', not {method!r}.")
-    if (restarts := whole("restarts", restarts, low=0)) and method != "planned":
-        raise ValueError(f"restarts need method='planned', not {method!r}.")
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a network, such as run.model, not {model!r}.")
     where = pick_device(device)
     victim = copy.deepcopy(model).eval().requires_grad_(False).to(where)
-    images = unit_images(images).detach().to(next(victim.parameters(), images).dtype, copy=True)
+    images = unit_images(as_tensor("images", images)).detach()
+    images = images.to(next(victim.parameters(), images).dtype, copy=True)
     images = images.contiguous(memory_format=torch.channels_last)  # as the networks read them
     classes = _classes_of(victim, images[:1].to(where))
-    labels = _class_numbers("labels", labels, len(images), classes).to(where)
+    labels = class_numbers("labels", labels, len(images), classes).to(where)
     if targets is not None:
-        each = torch.as_tensor(targets)
-        each = each.expand(len(images)) if each.ndim == 0 else each
-        targets = _class_numbers("targets", each, len(images), classes).to(where)
+        targets = class_numbers("targets", targets, len(images), classes).to(where)
         if len(same := (targets == labels).nonzero()):
             raise ValueError(
                 f"A target must differ from its label; image {int(same[0])}'s does not."
@@ -118,7 +114,7 @@ def attack(
     def run(model: nn.Module, x: Tensor, y: Tensor, goals: Tensor | None) -> Raw:
         if method == "planned":
             budget = settings.epsilon, settings.steps
-            return pursue(model, x, y, goals, *budget, bool(smallest), restarts)
+            return pursue(model, x, y, goals, *budget, bool(smallest), int(restarts))
         return descend(model, x, y, settings)
 
     pixels = GPU_PIXELS if where.type != "cpu" else FOLDED_PIXELS if fold(victim) else CPU_PIXELS
@@ -149,10 +145,38 @@ def attack(
     )
 
 
+def checked_settings(
+    method: str, epsilon: float, steps: int, targets: Any, smallest: bool, restarts: int, **own: Any
+) -> Settings:
+    """Refuses an option that the method would ignore. ``own`` holds Algorithm 1's."""
+    given = {name: value for name, value in own.items() if value is not None}
+    restarts = whole("restarts", restarts, low=0)
+    if one_of("method", method, METHODS) == "planned":
+        if given:
+            raise ValueError(
+                f"{min(given)} is an option of Algorithm 1, and the planned attack has no use for "
+                "it. Leave it out, or give method='masked'."
+            )
+    elif targets is not None or smallest or restarts:
+        raise ValueError(f"targets, smallest and restarts need method='planned', not {method!r}.")
+    values = ALGORITHM_1 | given
+    gamma = number("gamma", values["gamma"], 0)
+    return Settings(
+        epsilon=number("epsilon", epsilon, 0, 1),
+        alpha=number("alpha", values["alpha"], 0, 1, ends="(]"),
+        beta=number("beta", values["beta"], -1, 1, ends="[)"),
+        gamma=gamma if method == "masked" else None,
+        steps=whole("steps", steps, low=0),
+    )
+
+
 def _checked(run: Method, model: nn.Module, x: Tensor, y: Tensor, goals: Tensor | None) -> Raw:
     none = torch.zeros_like(y)
     raw = Raw(x.clone(), none + Outcome.MISCLASSIFIED, none.clone(), none.clone(), none.bool())
-    right = model(x).target.argmax(dim=1) == y
+    before = model(x)
+    if not finite(before).all():
+        raise ValueError("The model's outputs are not finite on these images, before any attack.")
+    right = before.target.argmax(dim=1) == y
     if right.any():
         found = run(model, x[right], y[right], None if goals is None else goals[right])
         for column, values in zip(raw, found, strict=True):
@@ -160,25 +184,29 @@ def _checked(run: Method, model: nn.Module, x: Tensor, y: Tensor, goals: Tensor 
     if isinstance(model, Model) and model.shortlist is not None:  # a list of one is a proof
         raw.zero_gradient[model.allowed(x).sum(dim=1) == 1] = False
     # A success that lies within rounding error of a boundary may not survive another batch size.
-    confirmed = fooled(model, x, raw.images, y)
+    after = model(raw.images)
+    confirmed = fooled(model, x, raw.images, y) & finite(after)
     if goals is not None:
-        confirmed &= model(raw.images).target.argmax(dim=1) == goals
+        confirmed &= after.target.argmax(dim=1) == goals
     raw.outcomes[(raw.outcomes == Outcome.SUCCESS) & ~confirmed] = Outcome.OUT_OF_STEPS
     return raw
 
 
-def _class_numbers(name: str, values: Tensor, count: int, classes: int) -> Tensor:
-    values = torch.as_tensor(values)
+def class_numbers(name: str, given: Any, count: int, names: list[str]) -> Tensor:
+    """A class for each image, from names or numbers. One target may stand for all."""
+    values, classes = numbered(name, given, names), len(names)
+    values = values.expand(count) if values.ndim == 0 and name == "targets" else values
     if values.shape != (count,) or values.is_floating_point():
         found = f"{values.dtype} of shape {tuple(values.shape)}"
         raise ValueError(f"{name} must be {count} class numbers, not {found}.")
+    values = values.long().clone()
     if (outside := values[(values < 0) | (values >= classes)]).numel():
         raise ValueError(f"{name} must be from 0 to {classes - 1}, not {outside[0].item()}.")
-    return values.long().clone()
+    return values
 
 
-def _classes_of(model: nn.Module, image: Tensor) -> int:
-    """The number of classes, of a model that can be attacked."""
+def _classes_of(model: nn.Module, image: Tensor) -> list[str]:
+    """The classes' names, of a model that can be attacked."""
     output = model(image) if getattr(model, "has_concepts", True) else None
     if output is None or output.concepts is None:
         name = type(model).__name__
@@ -186,4 +214,4 @@ def _classes_of(model: nn.Module, image: Tensor) -> int:
     schema = getattr(model, "schema", None)
     if schema is not None and (schema.regression or schema.numeric.any()):
         raise ValueError("A concept attack has no meaning for a numeric target or concept.")
-    return output.target.shape[1]
+    return schema.class_names if schema else [str(n) for n in range(output.target.shape[1])]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hcbm.analysis.evidence import concept_model
-from hcbm.attacks.attack import EPSILON, attack
+from hcbm.attacks.attack import ALGORITHM_1, attack, checked_settings, class_numbers
 from hcbm.attacks.certify import ATTACKABLE, SAFE, UNKNOWN, can_certify, certify
 from hcbm.attacks.success import Outcome, fooled
 from hcbm.data.attributes import has_levels
@@ -25,7 +25,7 @@ from hcbm.models.base import Model
 from hcbm.runs.measure import gather, remembered
 from hcbm.runs.origin import check_data
 from hcbm.store.run import WEIGHTS, Run
-from hcbm.support.checks import one_of, whole
+from hcbm.support.checks import one_of, plain, whole
 from hcbm.support.files import digest, home, require_writable
 from hcbm.support.memory import read, remember
 from hcbm.support.progress import progress, quietly
@@ -33,6 +33,12 @@ from hcbm.support.seeds import generator
 from hcbm.training.assembly import recipe_code, threads_for
 
 REVISION = 1  # raise this when a change to an attack alters its results
+# The value at which each option is left out of a key. It never changes, whatever the default does.
+KEYLESS = {
+    "method": "masked", "epsilon": 0.4, "alpha": 0.0005, "beta": -0.1, "gamma": 0.1, "steps": 800,
+    "targets": None, "smallest": False, "restarts": 0,
+}  # fmt: skip
+DEFAULTS = {name: signature(attack).parameters[name].default for name in KEYLESS}
 PART_PIXELS = 2**18
 CERTIFIED_AT_ONCE = 256
 COLUMNS = (
@@ -113,21 +119,27 @@ def attack_run(
         count: How many images; by default all. They come in a fixed random order, so a larger
             count goes on from a smaller one.
         split: ``test``; or ``train``, the run's own training images, for choosing settings.
-        options: Those of ``attack``, such as ``method`` and ``epsilon``.
+        options: Those of ``attack``, such as ``method`` and ``epsilon``. ``targets`` is one class,
+            or one for each image of the split.
     """
     check_data(run, data)
     model = concept_model(run.model, "A concept attack", classes=True)
-    device, target = options.pop("device", None), options.get("targets")
+    device = options.pop("device", None)
+    given = {one_of("An option", name, KEYLESS): plain(value) for name, value in options.items()}
+    checked_settings(**DEFAULTS | given)
     rows = correct_rows(run, data, one_of("split", split, ("train", "test")))
-    images = data.splits[split]
-    if target is not None:
-        rows = rows[images.targets[rows] != target]
+    images, goals = data.splits[split], None
+    if (targets := given.get("targets")) is not None:
+        goals = class_numbers("targets", targets, len(images), run.schema.class_names)
+        given["targets"] = goals.tolist() if isinstance(targets, list) else int(goals[0])
+        rows = rows[images.targets[rows] != goals[rows]]
     rows = rows if count is None else rows[: whole("The number of images", count)]
     if len(rows) == 0:
         raise ValueError(f"The run {run.key} has no correctly classified {split} image to attack.")
 
-    defaults = {n: p.default for n, p in signature(attack).parameters.items() if n in options}
-    settings = {name: value for name, value in options.items() if value != defaults.get(name)}
+    options = DEFAULTS | given
+    filled = options | {name: v for name, v in ALGORITHM_1.items() if options[name] is None}
+    settings = {name: value for name, value in filled.items() if value != KEYLESS[name]}
     weights = hashlib.sha256((run.path / WEIGHTS).read_bytes()).hexdigest()
     about = {"run": run.key, "split": split, "settings": settings, "revision": REVISION}
     if has_levels(run.schema):  # released attacks also kept each level on its side of zero
@@ -142,13 +154,13 @@ def attack_run(
         require_writable(home() / "attacks")
     with progress("Attacking", len(rows), "image") as bar:
         for chunk, path in zip(chunks, paths, strict=True):
-            given = options | {"device": device}
-            part = remember(path, partial(_attack_rows, model, images, chunk, given))
+            own = options | {"device": device, "targets": None if goals is None else goals[chunk]}
+            part = remember(path, partial(_attack_rows, model, images, chunk, own))
             tables.append(pd.DataFrame({name: part[name].numpy() for name in COLUMNS}))
             bar.update(len(chunk))
     table = pd.concat(tables, ignore_index=True)
     table["outcome"] = [Outcome(number).name.lower() for number in table["outcome"]]
-    used = {"split": split, "method": "masked", "epsilon": EPSILON} | options
+    used = {"split": split, "method": options["method"], "epsilon": options["epsilon"]} | given
     return StoredAttack(key, table[table["outcome"] != "misclassified"], paths, run, data, used)
 
 
@@ -183,7 +195,7 @@ def _attack_rows(
     with quietly(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The gradient is zero")  # the table has a column for it
         result = attack(model, originals, labels, **options)
-    origin, reach = (255 * originals).round(), int(255 * options.get("epsilon", EPSILON) + 1e-4)
+    origin, reach = (255 * originals).round(), int(255 * options["epsilon"] + 1e-4)
     rounded = (255 * result.images).round().clamp(origin - reach, origin + reach)
     with threads_for(model), torch.no_grad():
         survives = result.success & fooled(model, originals, rounded / 255, labels)

@@ -26,6 +26,13 @@ LIMITS = {
 ROUNDING = 1e-5  # by which a pixel may stray outside [0, 1]
 
 
+def plain(value: Any) -> Any:
+    """NumPy's, pandas' and PyTorch's numbers and arrays as Python's, which JSON can hold."""
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def one_of(name: str, value: Any, allowed: Collection[T]) -> T:
     for option in allowed:
         if value == option:

@@ -1,6 +1,7 @@
 import copy
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -103,7 +104,7 @@ def test_bounds_hold_and_the_model_is_left_as_it_was(victim, epsilon):
     model = copy.deepcopy(model).train()
     before = copy.deepcopy(model.state_dict())
     with torch.no_grad():
-        result = hcbm.attack(model, images, labels, epsilon=epsilon, alpha=0.01, steps=10)
+        result = hcbm.attack(model, images, labels, "masked", epsilon, alpha=0.01, steps=10)
     assert (result.images - images).abs().max() == pytest.approx(epsilon, abs=1e-6)
     assert 0 <= result.images.min() <= result.images.max() <= 1
     assert model.training
@@ -116,7 +117,7 @@ def test_a_false_claim_of_success_is_caught(victim, monkeypatch):
         return x, *[torch.zeros_like(y)] * 3, torch.zeros_like(y).bool()
 
     monkeypatch.setattr(module, "descend", boast)
-    result = hcbm.attack(*victim)
+    result = hcbm.attack(*victim, "masked")
     assert result.attacked > 0
     assert not result.success.any()
 
@@ -126,7 +127,34 @@ def test_a_zero_gradient_draws_a_warning(victim):
     hard = copy.deepcopy(model)
     hard.bottleneck.kind = "hard"
     with pytest.warns(RuntimeWarning, match="gradient is zero"):
-        assert hcbm.attack(hard, images, labels, steps=2).success_rate == 0
+        assert hcbm.attack(hard, images, labels, "masked", steps=2).success_rate == 0
+
+
+def test_the_default_is_the_planned_attack_which_refuses_algorithm_1s_options(victim):
+    default, planned = hcbm.attack(*victim, steps=3), hcbm.attack(*victim, "planned", steps=3)
+    assert torch.equal(default.images, planned.images)
+    for option in ("alpha", "beta", "gamma"):
+        with pytest.raises(ValueError, match=f"{option} is an option of Algorithm 1"):
+            hcbm.attack(*victim, **{option: 0.1})
+
+
+def test_arrays_and_class_names_serve_as_tensors_do(victim):
+    model, images, labels = victim[0], victim[1][:3], victim[2][:3]
+    names, targets = np.array(model.schema.class_names), (labels + 1) % 10
+    usual = hcbm.attack(model, images, labels, targets=targets, steps=2)
+    other = hcbm.attack(
+        model, images.numpy(), names[labels], targets=list(names[targets]), steps=np.int64(2)
+    )
+    assert torch.equal(usual.images, other.images)
+    with pytest.raises(ValueError, match="labels must be one of"):
+        hcbm.attack(model, images, ["cat"] * 3)
+
+
+def test_outputs_that_are_not_finite_are_refused(victim):
+    model = copy.deepcopy(victim[0])
+    model.readout.bias.data[0] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        hcbm.attack(model, *victim[1:])
 
 
 def test_bad_input_is_refused(victim, shapes):

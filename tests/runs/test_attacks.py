@@ -40,6 +40,29 @@ def test_an_attack_resumes_from_its_stored_parts(fitted, shapes, monkeypatch):
     assert attack_run(run, shapes, 8, **QUICK, epsilon=0.1).key != first.key
 
 
+def test_a_key_leaves_an_option_out_at_its_first_default_whatever_the_default_is(monkeypatch):
+    run, data = hcbm.load_run(SAMPLES / "run-v1"), hcbm.load(SAMPLES / "export-v1")
+
+    def key(**options):
+        return attack_run(run, data, 1, steps=0, **options).key
+
+    assert key(method="masked") == key(method="masked", alpha=0.0005) == "757af21aa673f6bf69e5"
+    assert key() == key(method="planned") == "309bbb9fa73f6538c8b9"
+    monkeypatch.setitem(module.DEFAULTS, "epsilon", 0.1)
+    assert key() == key(epsilon=0.1) != key(epsilon=0.4) == "309bbb9fa73f6538c8b9"
+    with pytest.raises(ValueError, match="alpha is an option of Algorithm 1"):
+        key(alpha=0.0005)
+
+
+def test_numpy_numbers_and_class_names_find_the_same_attack(fitted, shapes):
+    run = fitted("cbm")
+    usual = attack_run(run, shapes, 2, steps=1, epsilon=0.25, targets=3)
+    options = {"steps": np.int64(1), "epsilon": np.float32(0.25), "targets": shapes.class_names[3]}
+    assert attack_run(run, shapes, np.int64(2), **options).parts == usual.parts
+    each = attack_run(run, shapes, 2, steps=1, targets=(shapes.test.targets.numpy() + 1) % 10)
+    assert len(each.table) == 2
+
+
 def test_rounding_keeps_saved_images_within_epsilon(fitted, shapes, monkeypatch):
     def brighten(model, images, labels, **options):
         result = hcbm.attack(model, images, labels, steps=0)
