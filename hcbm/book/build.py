@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,9 +20,12 @@ import jupytext
 import nbformat
 import papermill
 import yaml
+from filelock import FileLock, Timeout
 from hatchling.builders.wheel import WheelBuilder
 
+from hcbm.book.packing import PROJECT, book_sources
 from hcbm.book.parameters import PROFILES, assigned_names, check_names
+from hcbm.book.site import check_site, publish
 from hcbm.support.checkout import book_root
 from hcbm.support.checks import one_of
 from hcbm.support.files import home, require_writable
@@ -76,34 +79,36 @@ def build(
             _rehearse(notebook, given[script])
     require_writable(home())
 
-    staging, html = out / "hcbm-staging", out / "html"
-    if html.exists() and not (html / ".buildinfo").exists():
-        raise FileExistsError(f"{html} exists and is not a built book; choose another --out.")
-    shutil.rmtree(staging, ignore_errors=True)
-    shutil.copytree(source / "book", staging / "book")
-    for name in ("_config.yml", "_toc.yml"):
-        shutil.copyfile(source / name, staging / name)
-    (staging / "notebooks").mkdir()
-    wheel = build_wheel(source, staging)
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".hcbm.lock").acquire(blocking=False)
+    except Timeout:
+        raise BuildError(f"Another build is writing to {out}. Wait, or change --out.") from None
+    with lock:
+        staging, html = out / "hcbm-staging", out / "html"
+        check_site(html)
+        shutil.rmtree(staging, ignore_errors=True)
+        _copy(book_sources(source), source, staging)
+        for script in scripts:  # its notebook takes its place
+            (staging / script.relative_to(source)).unlink()
+        wheel = build_wheel(source, staging)
 
-    stored, started = _stored_runs(), time.perf_counter()
-    seconds = _run_chapters(notebooks, given, staging / "notebooks")
-    times = {script.stem: seconds[script] for script in scripts}
-    totals = time.perf_counter() - started, _stored_runs() - stored
-    about = _about(profile, parameters, times, *totals)
-    (staging / "book" / "this-build.txt").write_text(about, "utf-8")
+        stored, started = _stored_runs(), time.perf_counter()
+        seconds = _run_chapters(notebooks, given, staging / "notebooks")
+        times = {script.stem: seconds[script] for script in scripts}
+        totals = time.perf_counter() - started, _stored_runs() - stored
+        about = _about(profile, parameters, times, *totals)
+        (staging / "book" / "this-build.txt").write_text(about, "utf-8")
+        for script in scripts:
+            rerun = RERUN.format(wheel=wheel.name, name=script.stem, profile=profile)
+            _append_text(staging / "notebooks" / f"{script.stem}.ipynb", rerun)
 
-    for script in scripts:
-        rerun = RERUN.format(wheel=wheel.name, name=script.stem, profile=profile)
-        _append_text(staging / "notebooks" / f"{script.stem}.ipynb", rerun)
-
-    print("Rendering the pages", flush=True)
-    _render(staging)
-    # The page's own notebook has this build's parameters written in, and would ignore a reader's.
-    for script, notebook in notebooks.items():
-        nbformat.write(notebook, staging / f"_build/html/_sources/notebooks/{script.stem}.ipynb")
-    shutil.rmtree(html, ignore_errors=True)
-    (staging / "_build" / "html").rename(html)
+        print("Rendering the pages", flush=True)
+        pages = _render(staging)
+        # The page's notebook has this build's parameters written in, and would ignore a reader's.
+        for script, notebook in notebooks.items():
+            nbformat.write(notebook, pages / "_sources" / "notebooks" / f"{script.stem}.ipynb")
+        publish(pages, html)
     return html / "index.html"
 
 
@@ -116,17 +121,19 @@ def chapter_scripts(source: Path) -> list[Path]:
 
 def build_wheel(source: Path, folder: Path) -> Path:
     """Pack this library with the book in ``source``, whether it runs from a clone or a wheel."""
-    skipped = shutil.ignore_patterns("_book", "_build", "__pycache__", ".*")
+    skipped = shutil.ignore_patterns("_book", "__pycache__", ".*")
     with TemporaryDirectory() as project:
         shutil.copytree(Path(__file__).parents[1], Path(project, "hcbm"), ignore=skipped)
-        for name in ("book", "notebooks"):
-            shutil.copytree(source / name, Path(project, name), ignore=skipped)
-        for name in ("_config.yml", "_toc.yml"):
-            shutil.copyfile(source / name, Path(project, name))
-        for name in ("pyproject.toml", "README.md", "LICENSE"):
-            shutil.copyfile(book_root() / name, Path(project, name))
+        _copy(book_sources(source), source, Path(project))
+        _copy(map(Path, PROJECT), book_root(), Path(project))
         [wheel] = WheelBuilder(project).build(directory=str(folder), versions=["standard"])
     return Path(wheel)
+
+
+def _copy(names: Iterable[Path], source: Path, target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
 
 
 def _append_text(path: Path, markdown: str) -> None:
@@ -237,7 +244,7 @@ def _one_figure_each(cell: Any) -> list[Any]:
     return parts
 
 
-def _render(staging: Path) -> None:
+def _render(staging: Path) -> Path:
     start = "from jupyter_book.cli.main import main; main()"
     command = [sys.executable, "-c", start, "build", str(staging), "-W", "--keep-going", "-q"]
     result = subprocess.run(
@@ -245,6 +252,7 @@ def _render(staging: Path) -> None:
     )
     if result.returncode:
         raise BuildError(f"The pages did not render cleanly:\n{result.stderr[:4000]}")
+    return staging / "_build" / "html"
 
 
 def _stored_runs() -> int:

@@ -10,10 +10,16 @@ from pathlib import Path
 import jupytext
 import nbformat
 import pandas as pd
+import papermill as mill
 import pytest
+from hatchling.builders.wheel import WheelBuilder
 
 import hcbm
-from hcbm.book.build import build_wheel, chapter_scripts
+from hcbm.book import build as building
+from hcbm.book.build import BuildError, build, build_wheel, chapter_scripts
+from hcbm.book.packing import book_sources
+from hcbm.book.site import check_site
+from hcbm.report.page import Page
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = sorted((ROOT / "notebooks").glob("*.py"))
@@ -45,6 +51,7 @@ def test_each_notebook_is_in_step_with_its_script_and_has_no_output(script):
     assert script in chapter_scripts(ROOT) or script.stem == "audit"
 
 
+@pytest.mark.slow
 def test_the_wheel_builds_the_smoke_book_in_an_empty_folder(tmp_path):
     assert (
         python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT).returncode == 0
@@ -74,6 +81,7 @@ def test_the_wheel_builds_the_smoke_book_in_an_empty_folder(tmp_path):
         page = (html / "notebooks" / f"{script.stem}.html").read_text("utf-8")
         tables = [pd.read_csv(file) for file in empty.glob(f"kept/{script.stem}-*.csv")]
         assert tables
+        Page().begin(script.stem, "smoke", empty / "kept")  # a second run may replace them all
         assert f'href="../_sources/notebooks/{script.stem}.ipynb" download' in page
         assert script.stem in ("concept_shapes", "verdicts") or all("key" in t for t in tables)
         page = page.replace('src="../_images/wbcatt.png"', "")  # a photograph, not a result
@@ -125,22 +133,145 @@ say("It scores 90.9 ± 0.8, in [this table](../book/scores.csv).")
 """
 
 
-def test_an_installed_package_builds_a_site_that_serves_what_a_reader_needs(tmp_path):
-    source, installed = tmp_path / "source", tmp_path / "installed"
-    files = {
-        "_config.yml": (ROOT / "_config.yml").read_text("utf-8"),
-        "book/references.bib": "",
-        "book/static/book.css": "",
-        "_toc.yml": "{format: jb-book, root: book/index, parts: [{chapters: "
-        "[{file: notebooks/tiny}, {file: book/manual/parameters}]}]}",
-        "book/index.md": "# Tiny",
-        "book/manual/parameters.md": "# Parameters\n\n## Recorded results",
-        "book/scores.csv": "accuracy\n0.909\n",
-        "notebooks/tiny.py": TINY_CHAPTER,
-    }
+TINY = {
+    "_config.yml": (ROOT / "_config.yml").read_text("utf-8"),
+    "book/references.bib": "",
+    "book/static/book.css": "",
+    "_toc.yml": "{format: jb-book, root: book/index, parts: [{chapters: "
+    "[{file: notebooks/tiny}, {file: book/manual/parameters}]}]}",
+    "book/index.md": "# Tiny",
+    "book/manual/parameters.md": "# Parameters\n\n## Recorded results\n\nOn `patients.csv`.",
+    "book/scores.csv": "accuracy\n0.909\n",
+    "notebooks/tiny.py": TINY_CHAPTER,
+}
+STRAYS = [
+    *(f"{folder}/patients.csv" for folder in ("notebooks", "book", "book/manual", "book/results")),
+    *("notebooks/out.ipynb", "notebooks/mine.py", "book/notes.md", "book/static/patient.png"),
+]
+
+
+def write(folder, files):
     for name, text in files.items():
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).write_text(text, "utf-8")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
+    return folder
+
+
+def contents(folder):
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write(tmp_path / "source", TINY | dict.fromkeys(STRAYS, "Jane Roe"))
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Builds start no kernel and no Sphinx, and pack no wheel. Each staged file is a page."""
+
+    def execute(path, _, parameters, **__):
+        notebook = nbformat.read(path, 4)
+        notebook.cells.insert(2, nbformat.v4.new_code_cell(f"given = {parameters}"))
+        figures = [{"image/png": {"alt": title, "width": 90}} for title in ("One", "Two")]
+        notebook.cells[-1].outputs = [
+            nbformat.v4.new_output("display_data", {"text/markdown": "9 ± 1"}, metadata=figure)
+            for figure in figures
+        ]
+        return notebook
+
+    def render(staging):
+        pages = shutil.copytree(staging, staging / "_build" / "html")
+        (pages / "_sources" / "notebooks").mkdir(parents=True)
+        return pages
+
+    monkeypatch.setattr(mill, "execute_notebook", execute)
+    monkeypatch.setattr(building, "_render", render)
+    monkeypatch.setattr(building, "build_wheel", lambda *_: Path("hcbm.whl"))
+
+
+def test_a_build_publishes_its_sources_alone_with_each_chapter_tidied(source, tmp_path, quick):
+    site = build("smoke", {}, tmp_path / "out", source).parent
+    assert not any(b"Jane Roe" in content for content in contents(site).values())
+    _, setup, first, second, rerun = nbformat.read(site / "notebooks" / "tiny.ipynb", 4).cells
+    assert "given = {'profile': 'smoke'}\n\nfrom hcbm" in setup.source
+    assert [cell.metadata.mystnb.image.alt for cell in (first, second)] == ["One", "Two"]
+    assert first.outputs[0].data["text/markdown"] == "9\xa0±\xa01"
+    assert "-p profile smoke" in rerun.source
+    assert "given" not in (site / "_sources" / "notebooks" / "tiny.ipynb").read_text("utf-8")
+
+
+def test_a_second_build_deletes_only_what_the_first_wrote(source, tmp_path, quick):
+    site = build("smoke", {}, tmp_path, source).parent
+    write(site, mine := {".git/HEAD": "main", "CNAME": "example.org", "book/mine.css": "a {}"})
+    (source / "book" / "scores.csv").unlink()
+    build("smoke", {}, tmp_path, source)
+    assert {name: (site / name).read_text() for name in mine} == mine
+    assert not (site / "book" / "scores.csv").exists()
+
+    before = contents(write(site, {"book/scores.csv": "mine"}))
+    write(source, TINY)
+    with pytest.raises(ValueError, match=r"scores\.csv is in the way"):
+        build("smoke", {}, tmp_path, source)
+    assert contents(site) == before
+
+
+def test_another_projects_site_is_refused_and_the_first_releases_is_not(source, tmp_path, quick):
+    site = write(tmp_path / "html", {".buildinfo": "", "book/index.md": "Old", "CNAME": "mine"})
+    before = contents(site)
+    with pytest.raises(ValueError, match="no book that hcbm built"):
+        build("smoke", {}, tmp_path, source)
+    assert contents(site) == before
+    write(site, {"_downloads/0123/hcbm-0.1.0-py3-none-any.whl": ""})
+    build("smoke", {}, tmp_path, source)
+    assert [(site / name).read_text() for name in ("book/index.md", "CNAME")] == ["# Tiny", "mine"]
+
+
+def test_two_builds_do_not_share_a_folder(source, tmp_path, quick, monkeypatch):
+    def render_during_another_build(staging, render=building._render):
+        monkeypatch.setattr(building, "_render", render)
+        with pytest.raises(BuildError, match="Another build"):
+            build("quick", {}, tmp_path, source)
+        return render(staging)
+
+    monkeypatch.setattr(building, "_render", render_during_another_build)
+    site = build("smoke", {}, tmp_path, source).parent
+    assert "`smoke` profile" in (site / "book" / "this-build.txt").read_text("utf-8")
+
+
+def test_a_failed_chapter_fails_the_build(source, tmp_path, quick, monkeypatch):
+    def fail(*_, **__):
+        raise mill.PapermillExecutionError(1, 1, "1 / 0", "ZeroDivisionError", "by zero", [])
+
+    monkeypatch.setattr(mill, "execute_notebook", fail)
+    with pytest.raises(BuildError, match=r"The chapter tiny failed\. ZeroDivisionError"):
+        build("smoke", {}, tmp_path, source)
+    assert not (tmp_path / "html").exists()
+
+
+def test_the_sites_wheel_and_pips_hold_only_the_books_sources(source, tmp_path):
+    def packed(wheel):
+        with zipfile.ZipFile(wheel) as archive:
+            return {n.removeprefix("hcbm/_book/") for n in archive.namelist() if "/_book/" in n}
+
+    project = ["pyproject.toml", "README.md", "LICENSE"]
+    assert packed(build_wheel(source, tmp_path)) == {*TINY, *project}
+    for name in (*project, "hcbm/support/version.py", "hcbm/book/packing.py"):
+        write(source, {name: (ROOT / name).read_text("utf-8")})
+    [wheel] = WheelBuilder(str(source)).build(directory=str(tmp_path), versions=["standard"])
+    assert packed(wheel) == {*TINY, *project}
+
+
+def test_the_sources_hold_every_page_picture_and_recorded_table():
+    patterns = "book/**/*.md", "book/static/*", "book/results/*"
+    files = {*chapter_scripts(ROOT), *(file for each in patterns for file in ROOT.glob(each))}
+    assert {file.relative_to(ROOT) for file in files} <= set(book_sources(ROOT))
+
+
+@pytest.mark.slow
+def test_an_installed_package_builds_a_site_that_serves_what_a_reader_needs(source, tmp_path):
+    installed = tmp_path / "installed"
     first = build_wheel(source, tmp_path)
     shutil.unpack_archive(first, installed, "zip")
     result = python("-m", "hcbm", "book", cwd=tmp_path, PYTHONPATH=str(installed))
@@ -149,11 +280,13 @@ def test_an_installed_package_builds_a_site_that_serves_what_a_reader_needs(tmp_
     folder = tmp_path / "_build" / "html" / "notebooks"
     page = (folder / "tiny.html").read_text("utf-8")
     served = {Path(link).name: folder / link for link in re.findall('href="([^"]*)"', page)}
-    assert served["scores.csv"].read_text() == files["book/scores.csv"]
+    assert served["scores.csv"].read_text() == TINY["book/scores.csv"]
     assert "90.9\xa0±\xa00.8" in page
     commands = f"pip install {first.name}\npapermill tiny.ipynb out.ipynb -p profile quick"
     assert commands in re.sub("<[^>]*>", "", page)
     assert served["tiny.ipynb"].exists()
+    (folder.parent / ".hcbm-files").unlink()
+    check_site(folder.parent)  # known by its wheel, as the first release's sites are
     with zipfile.ZipFile(first) as before, zipfile.ZipFile(served[first.name]) as after:
         assert after.namelist() == before.namelist()
 
@@ -171,20 +304,6 @@ def test_the_cells_that_a_reader_sees_use_only_public_names(script):
         assert set(re.findall(r"\bhcbm\.(\w+)", cell.source)) <= set(hcbm.__all__)
 
 
-def test_a_failed_chapter_fails_the_build(tmp_path):
-    source = tmp_path / "source"
-    for name in ("book", "notebooks"):
-        shutil.copytree(ROOT / name, source / name)
-    for name in ("_config.yml", "_toc.yml"):
-        shutil.copy(ROOT / name, source)
-    first = chapter_scripts(source)[0]
-    first.write_text(first.read_text("utf-8").replace("import pandas as pd", "1 / 0"), "utf-8")
-    result = python("-m", "hcbm", "book", "--profile", "smoke", "--source", source, cwd=tmp_path)
-    assert result.returncode == 1
-    assert f"The chapter {first.stem} failed. ZeroDivisionError" in result.stderr
-    assert not (tmp_path / "_build" / "html").exists()
-
-
 def papermill(name, folder, **parameters):
     options = [part for name, value in parameters.items() for part in ("-p", name, value)]
     notebook = name if isinstance(name, Path) else ROOT / "notebooks" / f"{name}.ipynb"
@@ -193,12 +312,14 @@ def papermill(name, folder, **parameters):
     )
 
 
+@pytest.mark.slow
 def test_plain_papermill_takes_other_sizes(tmp_path):
     result = papermill("sweep", tmp_path, subset_sizes="6,12", models="cbm", seeds=1, workers=1)
     assert result.returncode == 0, result.stderr
     assert "| Model | Size 6 | Size 12 |" in text_of(tmp_path / "out.ipynb")
 
 
+@pytest.mark.slow
 def test_a_misspelt_parameter_stops_the_chapter(tmp_path, store):
     result = papermill("sweep", tmp_path, subset_size="50")
     assert result.returncode != 0
@@ -206,6 +327,7 @@ def test_a_misspelt_parameter_stops_the_chapter(tmp_path, store):
     assert not list(store.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_a_chapter_runs_as_a_script(tmp_path):
     result = python(ROOT / "notebooks" / "concept_shapes.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -213,6 +335,7 @@ def test_a_chapter_runs_as_a_script(tmp_path):
     assert len(list(tmp_path.glob("_build/figures/concept_shapes-*.png"))) == 3
 
 
+@pytest.mark.slow
 def test_the_cub_chapter_runs_on_the_data(tmp_path, shared):
     result = papermill("cub", tmp_path, cub=shared / "cub", seeds=1)
     assert result.returncode == 0, result.stderr
