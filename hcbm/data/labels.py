@@ -1,7 +1,64 @@
-"""Labels that would be learnt wrongly."""
+"""Labels that would be learnt wrongly, whatever their source."""
+
+from collections.abc import Collection
+from itertools import compress
+
+import torch
+from torch import Tensor
 
 from hcbm.data.dataset import Dataset
 
+# What questionnaires, instruments and losses write for "unknown".
+CODES = {9, 77, 88, 97, 98, 99, 255, 777, 888, 997, 998, 999, 9999, 65_535, 99_999}
+CODES |= {-1, -7, -8, -9, -77, -88, -99, -100, -999, -1000, -9999, -32_768, -99_999}
+
+
+def unknown_codes(values: Collection[float], kind: object = None) -> list[int]:
+    """The values that lie apart from a scale, as 999 does from a grade of 0 to 3.
+
+    ``kind`` is what the user calls the scale: a measurement may hold anything, and a grade -1 or 9.
+    """
+    scale = set(values) - CODES
+    if kind == "continuous" or not scale:
+        return []
+    low, high = min(scale), max(scale)
+    apart = [c for c in CODES.intersection(values) if (c < 10 * low if c < 0 else c >= 1.5 * high)]
+    if kind == "ordinal" or low == high:
+        apart = [code for code in apart if abs(code) > 9 and (low < high or high in (0, 1))]
+    return sorted(map(int, apart))
+
 
 def check_labels(data: Dataset) -> None:
-    pass
+    """Refuse a class that training lacks, and a concept whose every "no" was left blank."""
+    splits = data.splits.values()
+    if not data.regression:
+        used = {target for split in splits for target in split.targets.unique().tolist()}
+        if untrained := sorted(used - set(data.train.targets.tolist())):
+            raise ValueError(
+                f"In {data.name}, the class {data.class_names[untrained[0]]!r} has no training "
+                "image, so no model could learn it. Give it some, or leave its images out."
+            )
+    labels = torch.cat([split.concepts for split in splits])
+    one_sided = (labels == 1).any(dim=0) & labels.isnan().any(dim=0) & (labels != 0).all(dim=0)
+    for concept in compress(data.concepts, one_sided.tolist()):
+        if concept.kind == "binary":
+            raise ValueError(
+                f"In {data.name}, {concept.name!r} is yes or missing, and never no, so a model "
+                "would say yes to every image. If a blank means no, write 0 there, or in a table "
+                "give the column the kind 'binary' in kinds=. If not, leave the concept out."
+            )
+
+
+def check_concepts_are_taught(data: Dataset, rows: Tensor) -> None:
+    """Refuse a concept with no label in these training rows.
+
+    A model would be free to put anything in its place, and would show that as the concept.
+    """
+    untaught = data.train.concepts[rows].isnan().all(dim=0).tolist()
+    if names := [*compress(data.concept_names, untaught)]:
+        which = f"{names[0]!r}" + (f" or {len(names) - 1:,} other concepts" if names[1:] else "")
+        larger = ", train on a larger size" if len(rows) < len(data.train) else ""
+        raise ValueError(
+            f"None of the {len(rows):,} training images from {data.name} has a label for {which}, "
+            f"so a concept model cannot learn it. Label some{larger}, or leave it out with ignore=."
+        )

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 
-from hcbm.data.dataset import Concept, Dataset
+from hcbm.data.dataset import SYMMETRIES, Concept, Dataset
+from hcbm.sources.shapes.definition import SYMMETRY
 from hcbm.sources.tables.options import KINDS
 from hcbm.support.checks import number, one_of, whole
 from hcbm.support.files import staged, write_bytes, write_json
@@ -45,6 +46,7 @@ def export(data: Dataset, folder: Path) -> None:
         "class_names": data.class_names,
         "concepts": [vars(concept) for concept in data.concepts],
         "train_share": data.train_share,
+        "symmetry": data.symmetry,
         "concept_rates": None if data.concept_rates is None else data.concept_rates.tolist(),
     }
     write_json(folder / "dataset.json", description)
@@ -61,6 +63,7 @@ class Description(NamedTuple):
     concepts: list[Concept]
     train_share: float
     rates: torch.Tensor | None
+    symmetry: str | None
 
     def restore(self, data: Dataset) -> Dataset:
         """Add what a table cannot hold. The rates stay if they cover every class and concept."""
@@ -69,7 +72,8 @@ class Description(NamedTuple):
         if self.rates is not None and not new:
             rows = [self.class_names.index(name) for name in data.class_names]
             rates = self.rates[rows][:, [self.concepts.index(c) for c in data.concepts]]
-        return replace(data, name=self.name, train_share=self.train_share, concept_rates=rates)
+        data = replace(data, name=self.name, train_share=self.train_share)
+        return replace(data, concept_rates=rates, symmetry=self.symmetry)
 
 
 def read_description(table: Path) -> Description | None:
@@ -92,7 +96,9 @@ def read_description(table: Path) -> Description | None:
             if rates is not None:
                 rates = torch.tensor(rates, dtype=torch.float64).view(len(classes), len(concepts))
             share = number("train_share", stored["train_share"], 0, 1, "()")
-            return Description(str(stored["name"]), classes, concepts, share, rates)
+            # Exports that lack the key are all of generated shapes.
+            symmetry = one_of("symmetry", stored.get("symmetry", SYMMETRY), SYMMETRIES)
+            return Description(str(stored["name"]), classes, concepts, share, rates, symmetry)
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         advice = "Export again, or remove it to read the table alone"
         raise ValueError(f"{path} is damaged ({error!r}). {advice}.") from error

@@ -1,17 +1,30 @@
 """A data set from tensors that are already in memory."""
 
-import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
 from hcbm.data.checks import checked
 from hcbm.data.dataset import SPLITS, Concept, Dataset, Split
-from hcbm.support.checks import LIMITS, unit_images
+from hcbm.data.labels import unknown_codes
+from hcbm.sources.tables.cells import in_order, quoted
+from hcbm.sources.tables.concepts import read_concepts
+from hcbm.sources.tables.forms import with_orders
+from hcbm.sources.tables.options import Options
+from hcbm.sources.tables.sources import frame_table
+from hcbm.sources.tables.targets import doubtful_classes
+from hcbm.support.checks import one_of, unit_images
+from hcbm.support.files import tensor_digest
 
-Parts = tuple[Tensor, Tensor, Tensor]
+READ_TWICE = 64  # items of a Dataset, to see whether they change
+Labels = Tensor | pd.DataFrame
 
 
 def from_tensors(
@@ -21,6 +34,7 @@ def from_tensors(
     *,
     class_names: Sequence[str] | None = None,
     concept_names: Sequence[str] | None = None,
+    kinds: Mapping[str, Any] | None = None,
     name: str = "Tensors",
     overlap: str = "remove",
     symmetry: str | None = None,
@@ -28,47 +42,60 @@ def from_tensors(
     """Make a data set from three splits, which are copied into memory.
 
     Args:
-        train: A tuple ``(images, targets, concepts)``, or a torch Dataset of such triples.
-            *Images* are N x 3 x H x W (or one channel), as floats in [0, 1] or as bytes, and are
-            kept at 8 bits; or they are N x d ready features. *Targets* are N class numbers from
-            0, or N floats for regression. *Concepts* are N x k, with NaN for a missing label, and
-            may be left out. A column of 0 and 1 is a yes-or-no concept, and any other a number.
+        train: A tuple ``(images, targets, concepts)`` of tensors or NumPy arrays, or a torch
+            Dataset of such triples with no random transform. *Images* are N x 3 x H x W or
+            N x H x W x 3 (or grey), as floats in [0, 1] or as bytes, and are kept at 8 bits; or
+            they are N x d ready features. *Targets* are N class numbers from 0, N class names, or
+            N floats for regression. *Concepts* are N x k, with NaN for a missing label, or a
+            DataFrame, and may be left out. A column of 0 and 1, of -1 and 1, or of 1 and 2 is a
+            yes-or-no concept, and any other a number.
         val: The same, for choosing epochs and settings.
         test: The same, for the scores.
-        class_names: One for each class; by default their numbers.
+        class_names: One for each class; by default their numbers. An empty list says that whole
+            numbers are amounts, for regression.
         concept_names: One for each column. One-hot columns with names like ``colour: red`` and
             ``colour: blue`` are the levels of one attribute.
+        kinds: ``"ordinal"`` or ``"continuous"`` for a concept whose numbers are to be kept as they
+            are. A DataFrame with text takes all the kinds that ``load`` does.
         name: For reports.
         overlap: As for ``load``, like ``symmetry``.
     """
-    parts = {key: _parts(key, given) for key, given in zip(SPLITS, (train, val, test), strict=True)}
-    for index, what in ((0, "images"), (2, "concepts")):
-        shapes = {split: tuple(part[index].shape[1:]) for split, part in parts.items()}
+    inputs, targets, labels = zip(*map(_parts, SPLITS, (train, val, test)), strict=True)
+    for what, parts in (("images", inputs), ("concepts", labels)):
+        shapes = {split: tuple(part.shape[1:]) for split, part in zip(SPLITS, parts, strict=True)}
         if len(set(shapes.values())) > 1:
             raise ValueError(f"The splits' {what} must have one shape, not {shapes}.")
-    classes = _classes(torch.cat([targets for _, targets, _ in parts.values()]), class_names)
-    concepts = _concepts(torch.cat([labels for *_, labels in parts.values()]), concept_names)
+    notes: list[str] = []
+    classes, numbers = _classes(targets, _names("class_names", class_names))
+    concepts, values = _concepts(labels, _names("concept_names", concept_names), kinds or {}, notes)
+    sizes = [len(part) for part in inputs]
     train, val, test = (
-        Split(inputs, targets.to(torch.long if classes else torch.float32, copy=True), labels)
-        for inputs, targets, labels in parts.values()
+        Split(images, own.clone(), rows.clone())
+        for images, own, rows in zip(inputs, numbers.split(sizes), values.split(sizes), strict=True)
     )
-    return checked(Dataset(name, train, val, test, classes, concepts), overlap, symmetry)
+    data = Dataset(name, train, val, test, classes, concepts, notes=notes)
+    return checked(data, overlap, symmetry)
 
 
-def _parts(split: str, given: Any) -> Parts:
+def _parts(split: str, given: Any) -> tuple[Tensor, np.ndarray, Labels]:
     try:
-        columns = given if isinstance(given, tuple | list) and len(given) <= 3 else _stacked(given)
-        inputs, targets, *rest = (
-            torch.as_tensor(c).detach().cpu() for c in columns if c is not None
-        )
+        columns = given if isinstance(given, tuple | list) and len(given) <= 3 else _columns(given)
+        images, targets, *rest = (column for column in columns if column is not None)
         labels = rest[0] if rest else torch.zeros(len(targets), 0)
-        labels = (labels[:, None] if labels.ndim == 1 else labels).to(torch.float32, copy=True)
+        if isinstance(labels, pd.Series) and labels.name is not None:
+            labels = labels.to_frame()
+        if not isinstance(labels, pd.DataFrame):
+            labels = _tensor(labels).float()
+            labels = labels[:, None] if labels.ndim == 1 else labels
+        elif isinstance(targets, pd.Series) and _reordered(targets.index, labels.index):
+            raise ValueError("by their indexes, the targets and concepts are in two orders.")
+        inputs, targets = _tensor(images), _array(targets)
         targets = targets[:, 0] if targets.shape[1:] == (1,) else targets
         if targets.ndim != 1 or labels.ndim != 2 or not len(inputs) == len(targets) == len(labels):
             shapes = ", ".join(str(tuple(part.shape)) for part in (inputs, targets, labels))
             raise ValueError(f"it needs N images, N targets and N x k concepts, not {shapes}.")
-        if len(targets) == 0 or not targets.isfinite().all() or labels.isinf().any():
-            raise ValueError("it is empty, or a target is missing, or a label is infinite.")
+        if len(targets) == 0 or pd.isna(targets).any():
+            raise ValueError("it is empty, or a target is missing.")
         return _inputs(inputs), targets, labels
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
@@ -76,77 +103,182 @@ def _parts(split: str, given: Any) -> Parts:
         ) from error
 
 
-def _stacked(source: Any) -> list[Tensor]:
-    if isinstance(source, Tensor | torch.utils.data.DataLoader):
+def _reordered(first: pd.Index, second: pd.Index) -> bool:
+    return set(first) == set(second) and not first.equals(second)
+
+
+def _columns(source: Any) -> list[Any]:
+    if isinstance(source, Tensor | np.ndarray | pd.DataFrame | Mapping | DataLoader):
         raise TypeError(f"give a tuple or a Dataset, not a {type(source).__name__}.")
-    iterable = isinstance(source, torch.utils.data.IterableDataset)
-    rows = list(source) if iterable else [source[row] for row in range(len(source))]
-    columns = list(zip(*rows, strict=True))
+
+    def items() -> Any:
+        iterable = isinstance(source, IterableDataset)
+        return iter(source) if iterable else (source[row] for row in range(len(source)))
+
+    columns = list(zip(*items(), strict=True))
     if len(columns) not in (2, 3):
         raise ValueError(f"its items have {len(columns)} parts.")
-    return [torch.stack([torch.as_tensor(item) for item in column]) for column in columns]
+    # An IterableDataset may come in another order, so any image of the first reading will do.
+    first = columns[0] if isinstance(source, IterableDataset) else columns[0][:READ_TWICE]
+    seen = {tensor_digest(_tensor(image)) for image in first}
+    if any(tensor_digest(_tensor(item[0])) not in seen for item in islice(items(), READ_TWICE)):
+        raise ValueError(
+            "its images change each time that they are read, and one random draw of each would be "
+            "kept for good. Take the random transforms out; a Recipe does the augmenting."
+        )
+    return columns
+
+
+def _array(values: Any) -> np.ndarray:
+    """Numbers with NaN for what is missing, or text."""
+    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+        values = torch.stack([*values])
+    if isinstance(values, Tensor):
+        return (values.float() if values.is_floating_point() else values).numpy(force=True)
+    if np.ma.is_masked(values):
+        return values.astype(float).filled(np.nan)
+    array = np.asarray(values)
+    if array.dtype == object and not any(isinstance(item, str) for item in array.flat):
+        array = np.array(np.where(pd.isna(array), np.nan, array).tolist())
+    return array
+
+
+def _tensor(values: Any) -> Tensor:
+    array = _array(values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"images and concepts must be numbers, not {array.dtype}.")
+    kind = np.uint8 if array.dtype == np.uint8 else np.int64 if array.dtype.kind in "iu" else "f4"
+    # torch takes no array that is read-only, reversed or big-endian, so this is a plain copy.
+    return torch.from_numpy(np.array(array, kind, order="C"))
 
 
 def _inputs(values: Tensor) -> Tensor:
     """Features as they are, and images as N x H x W x 3 bytes."""
     if values.ndim == 2:
-        if not values.float().isfinite().all():
+        if not values.isfinite().all():
             raise ValueError("some of its features are NaN or infinite.")
-        return values.to(torch.float32, copy=True)
+        return values.float()
+    shape = tuple(values.shape)
+    values = values[:, None] if values.ndim == 3 else values
+    if values.ndim == 4 and values.shape[1] not in (1, 3):
+        values = values.movedim(-1, 1)
     if values.ndim != 4 or values.shape[1] not in (1, 3):
-        raise ValueError(f"images must be N x 3 x H x W, or N x d, not {tuple(values.shape)}.")
+        raise ValueError(f"images must be N x 3 x H x W, N x H x W x 3 or N x d, not {shape}.")
+    if values.dtype == torch.int64 and values.min() >= 0 and 1 < values.max() <= 255:
+        values = values.byte()
     if values.dtype != torch.uint8:
-        values = torch.cat(
-            [(255 * unit_images(x).float()).round().byte() for x in values.split(256)]
-        )
-    return values.expand(-1, 3, -1, -1).movedim(1, -1).clone(memory_format=torch.contiguous_format)
+        values = torch.cat([(255 * unit_images(x)).round().byte() for x in values.split(256)])
+    return values.expand(-1, 3, -1, -1).movedim(1, -1).contiguous()
 
 
-def _classes(targets: Tensor, names: Sequence[str] | None) -> list[str]:
-    whole = bool((targets.double() % 1 == 0).all())
-    if targets.is_floating_point() and names is None:
-        if whole:
-            _warn("Float targets mean regression. If they are classes, give class_names=.")
-        return []
-    low, high = targets.min().item(), targets.max().item()
-    most = LIMITS["classes"] if names is None else len(names)
-    if not whole or low < 0 or high >= most:
+def _classes(parts: Sequence[np.ndarray], names: list[str] | None) -> tuple[list[str], Tensor]:
+    """The classes' names (none for regression), and all the splits' targets."""
+    targets = np.concatenate(parts)
+    if targets.dtype.kind not in "biuf":
+        texts = targets.astype(str).tolist()
+        if names is None:
+            names = in_order(texts)
+            for name, why in doubtful_classes(names).items():
+                advice = "Correct or remove its images, or keep it by giving class_names="
+                raise ValueError(f"The target {name!r} {why}. {advice}.")
+        if strays := set(texts) - set(names):
+            raise ValueError(f"class_names= lacks the targets {quoted(sorted(strays))}.")
+        targets = pd.Index(names).get_indexer(pd.Index(texts))
+    values = np.unique(targets).astype(float).tolist()
+    if not np.isfinite(values).all():
+        raise ValueError("A target is infinite.")
+    if len(values) < 2:
+        raise ValueError(f"Every target is {values[0]:g}, so there is nothing to learn.")
+    whole, span = all(map(float.is_integer, values)), f"{values[0]:g} to {values[-1]:g}"
+    if names == [] or (names is None and not whole):
+        if codes := unknown_codes(values):
+            advice = "Remove those images, or if the value is real, change the targets' unit"
+            raise ValueError(f"The target {codes[0]} may be a code for unknown. {advice}.")
+        return [], _tensor(targets).float()
+    if names is None and targets.dtype.kind == "f":
         raise ValueError(
-            f"Classes must be whole numbers from 0 to {most - 1}, not {low} to {high}."
+            f"The targets are whole numbers from {span}, held as floats. If they are classes, give "
+            "them as integers; if they are amounts, for regression, give class_names=[]."
         )
-    if len(targets.unique()) < 2:
-        raise ValueError(f"Every target is {low}, so there is nothing to learn.")
-    return _names("class_names", range(int(high) + 1) if names is None else names, None)
+    count = len(values if names is None else names)
+    if not whole or values[0] < 0 or values[-1] >= count:
+        raise ValueError(
+            f"The {count:,} classes must be numbered from 0 to {count - 1}, not {span}. Subtract 1 "
+            "if they count from 1, and remove images whose class is a code for unknown. For "
+            "classes with no image, give class_names=; for regression, class_names=[]."
+        )
+    return names or [str(number) for number in range(count)], _tensor(targets).long()
 
 
-def _concepts(labels: Tensor, given: Sequence[str] | None) -> list[Concept]:
-    count = labels.shape[1]
-    usual = [f"concept {column}" for column in range(count)]
-    names = _names("concept_names", usual if given is None else given, count)
-    groups = [name.rpartition(": ")[0] for name in names]
-    concepts = []
-    for name, group, column in zip(names, groups, labels.T, strict=True):
-        values = set(column[~column.isnan()].unique().tolist())
-        levels = labels[:, [other == group for other in groups]].sum(dim=1)
-        if not values <= {0, 1}:
-            concepts.append(
-                Concept(name, "continuous" if any(v % 1 for v in values) else "ordinal")
+def _concepts(
+    parts: Sequence[Labels], names: list[str] | None, kinds: Mapping[str, Any], notes: list[str]
+) -> tuple[list[Concept], Tensor]:
+    """The concepts, and all the splits' labels."""
+    count = parts[0].shape[1]
+    if names is not None and len(names) != count:
+        raise ValueError(f"concept_names must be a list of {count} different names.")
+    if not (frames := [part for part in parts if isinstance(part, pd.DataFrame)]):
+        usual = [f"concept {column}" for column in range(count)]
+        return _numbered(torch.cat([*map(torch.as_tensor, parts)]), names or usual, kinds)
+    if len(frames) < len(parts) or len(pd.concat([f[:0] for f in frames]).columns) > count:
+        raise ValueError("Give each split's concepts as a DataFrame with the same columns.")
+    frame = pd.concat(frames, ignore_index=True).rename(columns=str)
+    if names is not None:
+        frame = frame[names] if set(names) == set(frame) else frame.set_axis(names, axis=1)
+    if all(map(pd.api.types.is_numeric_dtype, frame.dtypes)):
+        values = _tensor(frame.to_numpy(np.float32, na_value=np.nan))
+        return _numbered(values, _names("The concepts' columns", frame.columns) or [], kinds)
+    table = with_orders(frame_table(frame, "the concepts", Options(kinds=kinds), notes), frame)
+    columns = read_concepts(table, [*table.columns], {}).values()
+    notes += [note for column in columns for note in column.notes]
+    concepts = [concept for column in columns for concept in column.concepts]
+    return concepts, torch.cat([column.labels for column in columns], dim=1)
+
+
+def _numbered(
+    labels: Tensor, names: list[str], kinds: Mapping[str, Any]
+) -> tuple[list[Concept], Tensor]:
+    """Each column's kind, by its values. The labels of a yes-or-no concept become 0 and 1."""
+    for name, kind in kinds.items():
+        one_of(
+            f"kinds[{one_of('Each key of kinds', name, names)!r}]", kind, ("ordinal", "continuous")
+        )
+    concepts, members = [], defaultdict(list)
+    for position, (name, column) in enumerate(zip(names, labels.numpy().T, strict=True)):
+        values, kind = set(np.unique(column[~np.isnan(column)]).tolist()), kinds.get(name)
+        advice = f"Write a missing label as NaN; or give kinds={{{name!r}: 'continuous'}}"
+        if codes := unknown_codes(values, kind):
+            raise ValueError(
+                f"{name!r} holds {codes[0]}, which may be a code for unknown. {advice}."
             )
-        elif group and groups.count(group) > 1 and (levels[~levels.isnan()] == 1).all():
-            concepts.append(Concept(name, "categorical", group))
+        if kind is None and values == {-1, 0}:
+            raise ValueError(f"{name!r} holds -1, which may be a code for unknown. {advice}.")
+        if values & {-np.inf, np.inf}:
+            raise ValueError(f"{name!r} holds an infinite label.")
+        if kind is None and values == {1, 2}:
+            column -= 1
+            concepts.append(Concept(f"{name}: 2", levels=("1", "2")))
+        elif kind is None and (values <= {0, 1} or values <= {-1, 1}):
+            column[column == -1] = 0
+            concepts.append(Concept(name, group=name.rpartition(": ")[0] or None))
+            members[concepts[-1].group].append(position)
         else:
-            concepts.append(Concept(name, group=group or None))
-        if -1 in values and values <= {-1, 0, 1}:
-            _warn(f"{name!r} holds -1, so it is a number. Write no as 0, and missing as NaN.")
-    return concepts
+            whole = all(map(float.is_integer, values))
+            concepts.append(Concept(name, kind or ("ordinal" if whole else "continuous")))
+    for group, positions in members.items():
+        chosen = labels[:, positions].sum(dim=1)
+        if group and len(positions) > 1 and (chosen[~chosen.isnan()] == 1).all():
+            for position in positions:
+                concepts[position] = Concept(names[position], "categorical", group)
+    return concepts, labels
 
 
-def _names(what: str, given: Any, count: int | None) -> list[str]:
+def _names(what: str, given: Any) -> list[str] | None:
+    if given is None:
+        return None
+    if isinstance(given, str | set | frozenset | Mapping):
+        raise ValueError(f"{what} must be a list, in order, not a {type(given).__name__}.")
     names = [str(name) for name in given]
-    if isinstance(given, str) or len(set(names)) != len(names) or count not in (None, len(names)):
-        raise ValueError(f"{what} must be a list of {count or len(names)} different names.")
+    if len(set(names)) < len(names):
+        raise ValueError(f"{what} must be a list of {len(names)} different names.")
     return names
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, UserWarning, stacklevel=4)

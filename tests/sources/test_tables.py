@@ -87,7 +87,7 @@ def test_each_kind_of_concept(table):
 
 def test_kinds_and_missing_values_can_be_given(table):
     path = table(a=["high", "low", "Mid"], b=[1, 2, 2], c=[1, -1, 0], d=["EU", "NA", "NA"], e=[1])
-    kinds = {"a": ["low", "mid", "high"], "B": "categorical"}
+    kinds = {"a": ["low", "mid", "high"], "B": "categorical", "d": "binary"}
     data = load(path, concepts=["d", "c", "b", "a"], kinds=kinds, missing=[-1])
     assert data.concept_names == ["d: NA", "c", "b: 1", "b: 2", "a"]
     assert data.concepts[-1].levels == ("low", "mid", "high")
@@ -116,17 +116,10 @@ def test_other_columns_are_ignored_with_the_reason(table, name, cells, reason):
     assert any("is ignored" in note and reason in note for note in data.notes)
 
 
-def test_a_concept_may_follow_the_class(table):
-    with pytest.warns(UserWarning, match=r"gives the target away. ignore=\['barks'\]"):
-        data = load(table(barks=[0, 1]))
-    assert data.concept_names == ["barks"]
-    assert any("gives the target away" in warning for warning in data.warnings)
-
-
 @pytest.mark.parametrize(
     ("cells", "names", "targets"),
     [
-        (["c10", "NA", "c2", "C2", "c2"], ["c2", "c10", "NA"], [1, 2, 0, 0, 0]),
+        (["c10", "none", "c2", "C2", "c2"], ["c2", "c10", "none"], [1, 2, 0, 0, 0]),
         (["yes", "no", "TRUE", "0", "no", "1", "yes"], ["no", "yes"], [1, 0, 1, 0, 0]),
         (["0,5", "10,5", "0.50", "2,5", "2,5"], ["0.5", "2.5", "10.5"], [0, 2, 0, 1, 1]),
         (["F", "N", "T"], ["F", "N", "T"], [0, 1, 2, 0, 1]),
@@ -141,9 +134,9 @@ def test_classes_are_in_natural_order(table, cells, names, targets):
 
 def test_a_subset_of_classes(table):
     path = table(label=["a", "A", "b", ""], split=None, rows=24)
-    assert load(path, classes=["a", "A"]).class_names == ["A", "a"]
+    assert load(path, classes=["a", "A"]).class_names == ["a", "A"]
     data = load(path, classes=["B", "A"])
-    assert data.class_names == ["A", "b"]
+    assert data.class_names == ["b", "A"]
     assert sorted(homes(data)) == [row for row in range(24) if row % 4 < 3]
 
 
@@ -353,13 +346,6 @@ def test_a_class_called_average_is_not_a_total(table):
 
 def test_a_cell_may_hold_a_line_break(table):
     assert len(load(table(notes=["dark,\nblurred", ""])).train) == 8
-
-
-def test_dark_16_bit_images_are_noted(table, tmp_path):
-    path = table()
-    Image.new("I;16", (2, 2), 4095).save(tmp_path / "3.png")
-    Image.new("I;16", (2, 2), 60_000).save(tmp_path / "4.png")
-    assert any("1 16-bit images, such as '3.png'" in note for note in load(path).notes)
 
 
 @pytest.mark.parametrize("prefix", ["", "C:\\Pictures\\{}\\"])

@@ -8,9 +8,9 @@ from hcbm.sources.load import load
 
 CLEAN = """image,label,split,spotted,width
 img/a.png,café,train,1,0.5
-img/b.png,NA,train,0,1.125
+img/b.png,None,train,0,1.125
 img/c.png,café,train,0,
-img/d.png,NA,val,1,2
+img/d.png,None,val,1,2
 img/e.png,café,test,1,3.25
 """
 ROWS = [line.split(",") for line in CLEAN.splitlines()]
@@ -74,28 +74,25 @@ def test_saved_forms_agree(read, form):
 
 
 @pytest.mark.parametrize(("encoding", "shown"), [("cp1252", "café"), ("mac_roman", "cafŽ")])
-def test_a_guessed_encoding_is_named_with_what_it_gives(read, encoding, shown):
-    with pytest.warns(UserWarning, match=f"guessed to be cp1252.*'{shown}'.*encoding="):
-        guessed = read(CLEAN.encode(encoding))
-    assert (guessed.fingerprint() == read(CLEAN).fingerprint()) == (encoding == "cp1252")
-    assert (
-        read(CLEAN.encode(encoding), encoding=encoding).fingerprint() == read(CLEAN).fingerprint()
-    )
+def test_text_that_is_not_unicode_is_taken_for_windows_text(read, encoding, shown):
+    data = read(CLEAN.encode(encoding))
+    assert (data.class_names, data.train.targets.tolist()) == ([shown, "None"], [0, 1, 0])
+    assert any("is read as cp1252; encoding=" in note for note in data.notes)
+    assert read(CLEAN.encode(encoding), encoding=encoding).class_names[0] == "café"
 
 
-def test_a_guess_that_changes_no_name_is_only_noted(read):
-    data = read(("Größe\n" + CLEAN.replace("é", "e")).encode("cp1252"))
-    assert any("guessed to be cp1252; encoding=" in note for note in data.notes)
+def test_a_byte_order_mark_gives_the_order_of_bytes(read):
+    assert read(("\ufeff" + CLEAN).encode("utf-16-be")).class_names == ["café", "None"]
 
 
-@pytest.mark.parametrize("name", ["猫", "żółw", "кошка", "a\u200bb"])
+@pytest.mark.parametrize("name", ["猫", "żółw", "кошка", "a\u200bb", "½", "×"])
 def test_utf_8_is_never_taken_for_another_encoding(read, name):
     assert name in read(CLEAN.replace("café", name)).class_names
 
 
 def test_the_clean_table(read):
     data = read(CLEAN)
-    assert data.class_names == ["café", "NA"]
+    assert data.class_names == ["café", "None"]
     assert data.train.targets.tolist() == [0, 1, 0]
     assert data.train.concepts.nan_to_num(-9).tolist() == [[1, 0.5], [0, 1.125], [0, -9]]
     assert data.train.pixels.shapes == ((2, 2), (3, 2), (4, 2))
@@ -104,7 +101,7 @@ def test_the_clean_table(read):
 def test_the_format_can_be_given(read):
     text = "label~image~a~b~c~d\n" + joined(ROWS, "~").replace("café", "żółw")
     data = read(text.encode("cp1250"), encoding="cp1250", separator="~", header_row=2, decimal=",")
-    assert data.class_names == ["NA", "żółw"]
+    assert data.class_names == ["None", "żółw"]
     assert data.train.concepts[1, 1] == 1125
 
 
@@ -117,10 +114,10 @@ def test_the_format_can_be_given(read):
         (CLEAN.replace("0.5", "0,5"), "row 2: '5' is beyond"),
         (CLEAN.replace("1.125", '"1.125'), "row 3: the quote .* is never closed"),
         (SAVED["no extensions"].replace("1.125", '"1.125'), "row 3: the quote"),
-        (SAVED["no extensions"].replace("NA", '"NA'), "row 3: the quote"),
+        (SAVED["no extensions"].replace("None", '"None'), "row 3: the quote"),
         (joined(ROWS, " "), "row 4: there are fewer cells"),
         (joined(ROWS, ";").replace("0.5", "976").replace("3.25", "9"), "row 3, .*thousands"),
-        (CLEAN.replace("NA", "N\0A"), "row 3: a NUL byte"),
+        (CLEAN.replace("None", "No\0ne"), "row 3: a NUL byte"),
         ("Title\n\n" + CLEAN.replace("val", "vla"), "row 7, column 'split': 'vla'"),
     ],
 )

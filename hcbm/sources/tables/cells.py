@@ -1,15 +1,25 @@
 """What the text of one cell means, however it was typed."""
 
 import re
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-MISSING = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "unknown", "?", "-", "–", "—", ".")
+MISSING = {
+    *("na", "n/a", "n.a.", "<na>", "nan", "null", "\\n", "?", "??", "-", "--", "–", "—", "."),
+    *("unknown", "not known", "not available", "not applicable", "not recorded", "not assessed"),
+    *("#n/a", "#null!", "#div/0!", "#value!", "#ref!", "#num!", "#name?"),  # Excel and SPSS
+    *(f".{letter}" for letter in string.ascii_lowercase),  # Stata and SAS
+    "__undefined__",  # CVAT
+}
 # With the words that Excel writes for TRUE and FALSE in its commonest languages.
 YES = {"yes", "y", "true", "t", "present", "positive", "+", "wahr", "vrai", "verdadero", "ja"}
 NO = {"no", "n", "false", "f", "absent", "negative", "-", "falsch", "faux", "falso", "nein"}
+YES |= {"checked", *"✓✔☑✅√", "✔\ufe0f", "☑\ufe0f"}
+NO |= {"unchecked", *"✗✘☐❌"}
+TICKS = {*"x×*✓✔☑✅√✗✘☒", "✔\ufe0f", "☑\ufe0f"}  # beside blanks, any of these is a yes
 ANSWERS = YES | NO | {"0", "1"}
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -90,6 +100,18 @@ def spellings(
         names.setdefault(key(cell), tidy(cell))
     exact = set(known)
     return {cell: cell if cell in exact else names[key(cell)] for cell in counts}
+
+
+def slips(names: Iterable[str]) -> dict[str, str]:
+    """Names that differ from a plainer one only as 'mole.' does from 'mole', with that one."""
+    first: dict[str, str] = {}
+    found = {}
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        plain = unicodedata.normalize("NFKC", name).rstrip(".,;:?!")
+        plain = re.sub(r"(?<=[^\W\d])[\s_.-]+(?=\w)", "", plain)
+        if first.setdefault(plain, name) != name:
+            found[name] = first[plain]
+    return found
 
 
 def number(cell: str, mark: str) -> float | None:

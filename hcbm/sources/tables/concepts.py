@@ -4,16 +4,30 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
 from hcbm.data.dataset import Concept
-from hcbm.sources.tables.cells import ANSWERS, NO, YES, fold, in_order, quoted, spellings, words
+from hcbm.data.labels import unknown_codes
+from hcbm.sources.tables.cells import (
+    ANSWERS,
+    MISSING,
+    NO,
+    YES,
+    all_numbers,
+    fold,
+    in_order,
+    quoted,
+    slips,
+    spellings,
+    words,
+)
 from hcbm.sources.tables.files import MAX_CELLS
-from hcbm.sources.tables.lists import listed_values
+from hcbm.sources.tables.forms import is_form_state, is_ticked, with_ticks, without_unfinished
+from hcbm.sources.tables.lists import is_record, listed_values
 from hcbm.sources.tables.options import TARGET_NAMES
 from hcbm.sources.tables.roles import NUMBERED, Roles, holds_files
 from hcbm.sources.tables.table import Table
@@ -42,6 +56,12 @@ class Reading:
     meaning: str = ""
 
 
+class Column(NamedTuple):
+    concepts: list[Concept]
+    labels: torch.Tensor  # rows x concepts
+    notes: list[str]
+
+
 def sort_columns(table: Table, roles: Roles, known: Collection[str]) -> dict[str, str | None]:
     """For each column without a role, why it is no concept; None if it is one."""
     asked, ignored = table.named("concepts") + table.named("kinds"), table.named("ignore")
@@ -58,21 +78,18 @@ def sort_columns(table: Table, roles: Roles, known: Collection[str]) -> dict[str
 
 def read_concepts(
     table: Table, columns: Sequence[str], known: Mapping[str, Concept]
-) -> tuple[list[Concept], dict[str, torch.Tensor]]:
-    """The concepts, and each column's labels. ``known`` has those that an export described."""
+) -> dict[str, Column]:
+    """Each column's concepts and labels. ``known`` has those that an export described."""
     kinds = {table.find("kinds", name): kind for name, kind in table.options.kinds.items()}
+    boxes = [c for c in columns if c not in known and kinds.get(c) in (None, "binary")]
+    table = without_unfinished(with_ticks(table, boxes, [*kinds]), columns)
     readings = {}
     for column in columns:
         if column in known and column not in kinds:
-            kind = known[column].kind if known[column].numeric else "binary"
-            reading = Reading([known[column]], _read(table, column, kind).values)
+            kind = "continuous" if known[column].numeric else "binary"
+            readings[column] = Reading([known[column]], _read(table, column, kind).values)
         else:
-            reading = _read(table, column, kinds.get(column))
-        readings[column] = reading
-        if reading.meaning:
-            table.notes.append(f"Column {column!r} {reading.meaning}.")
-        if markers := sorted(set(table.columns[column]) - {"", *reading.values}):
-            table.notes.append(f"In column {column!r}, {quoted(markers)} counts as missing.")
+            readings[column] = _read(table, column, kinds.get(column) or _order(table, column))
 
     concepts = [concept for reading in readings.values() for concept in reading.concepts]
     if len(concepts) > MAX_CONCEPTS or len(concepts) * len(table) > MAX_CELLS:
@@ -80,7 +97,19 @@ def read_concepts(
         raise ValueError(f"{table.name} is past the limits of {limits}. Choose some in concepts=.")
     if len({concept.name for concept in concepts}) < len(concepts):
         raise ValueError(f"Two columns of {table.name} give concepts of one name; rename one.")
-    return concepts, {c: _labels(table.columns[c], reading) for c, reading in readings.items()}
+    found = {}
+    for column, reading in readings.items():
+        notes = [f"Column {column!r} {reading.meaning}."] if reading.meaning else []
+        if markers := sorted(set(table.columns[column]) - {"", *reading.values}):
+            notes.append(f"In column {column!r}, {quoted(markers)} counts as missing.")
+        found[column] = Column(reading.concepts, _labels(table.columns[column], reading), notes)
+    return found
+
+
+def _order(table: Table, column: str) -> list[str] | None:
+    """An ordered Categorical's levels, unless they say more as numbers or as yes and no."""
+    levels = [level for level in table.orders.get(column, ()) if not table.is_missing(level)]
+    return levels if len(levels) > 2 and not all_numbers(levels) else None
 
 
 def _labels(cells: Sequence[str], reading: Reading) -> torch.Tensor:
@@ -105,7 +134,9 @@ def _why_not(table: Table, column: str, target: str) -> str | None:
         return "holds file names"
     if _copies(table, column, target):
         return "repeats the target"
-    yes_or_no = levels <= ANSWERS
+    if is_form_state(table, column):
+        return "says whether a form is complete"
+    yes_or_no = levels <= ANSWERS or is_ticked(table, column)
     for reason, names in NOT_CONCEPTS.items():
         # A yes/no column called 'no' or 'has notes' is a concept all the same.
         exempt = yes_or_no and "split" not in reason and not column.startswith("unnamed")
@@ -113,7 +144,7 @@ def _why_not(table: Table, column: str, target: str) -> str | None:
             return reason
     if all(DATE.fullmatch(cell) for cell in cells):
         return "holds dates"
-    if yes_or_no:
+    if yes_or_no or column in table.orders:
         return None
     if 2 * table.count(column, {*filter(NUMBER_LIKE.fullmatch, cells)}) > len(filled):
         return "counts the rows" if _counts_rows(filled, levels) else None
@@ -143,7 +174,8 @@ def _copies(table: Table, column: str, target: str) -> bool:
         return True
     # Any telling yes/no concept pairs off with two classes, and any measurement with an amount.
     named_so = {*TARGET_NAMES, words(target)} & set(words(column).split())
-    return bool(named_so) or 2 < len(pairs) <= len(table) / 2
+    measured = not all(value.is_integer() for value in table.numbers(column).values())
+    return bool(named_so) or (2 < len(pairs) <= len(table) / 2 and not measured)
 
 
 def _read(table: Table, column: str, kind: str | Sequence[object] | None) -> Reading:
@@ -151,9 +183,14 @@ def _read(table: Table, column: str, kind: str | Sequence[object] | None) -> Rea
     if kind is not None and not isinstance(kind, str):
         return _ranked(table, column, cells, [str(level) for level in kind])
     if kind in (None, "multiple") and (lists := listed_values(cells, kind == "multiple")):
+        vectors = {c for c, v in lists.items() if len(set(v)) < len(v) and all_numbers(v)}
+        advice = "Vectors must be equally long. Give each place a column, or list it in ignore=."
+        table.refuse(column, vectors, "is a vector, and not a list of what is present", advice)
         return _levels(table, column, lists, "multiple")
     if kind == "categorical":
         return _levels(table, column, {cell: [cell] for cell in cells}, kind)
+    advice = "Make columns of it with pandas.json_normalize, or list it in ignore=."
+    table.refuse(column, {*filter(is_record, cells)}, "is JSON that cannot be made columns", advice)
     numbers = {cell: value for cell, value in table.numbers(column).items() if cell in cells}
     truths = {cell: float(fold(cell) in YES) for cell in cells if fold(cell) in YES | NO}
     truths |= {cell: float(value > 0) for cell, value in numbers.items() if value in (-1, 0, 1)}
@@ -162,9 +199,10 @@ def _read(table: Table, column: str, kind: str | Sequence[object] | None) -> Rea
         unclear = {cell for cell, value in numbers.items() if value == -1}
         table.refuse(column, unclear, "beside 0 may mean no, unknown or a grade", advice)
     if kind in (None, "binary") and len(truths) == len(cells):
-        one_sided = set(truths.values()) == {1} and "" in table.columns[column]
-        meaning = "is never 'no': its blank cells count as missing" if one_sided else ""
-        return Reading([Concept(column)], truths, meaning)
+        return Reading([Concept(column)], truths)
+    if kind is None and len(numbers) == len(cells) and set(numbers.values()) == {1, 2}:
+        # Questionnaires disagree on which is yes, so the concept's name keeps the code.
+        return _levels(table, column, {cell: [f"{n:g}"] for cell, n in numbers.items()}, kind)
 
     def mostly(values: Mapping[str, float]) -> bool:
         most = 2 * table.count(column, values) > table.count(column, cells)
@@ -176,6 +214,7 @@ def _read(table: Table, column: str, kind: str | Sequence[object] | None) -> Rea
             advice = f"List the levels in order, as in kinds={{{column!r}: ['low', 'high']}}."
         table.refuse(column, cells - set(numbers), "is not a number", advice)
         distinct = set(numbers.values())
+        _refuse_codes(table, column, numbers, kind)
         graded = len(distinct) <= MAX_GRADES and all(value.is_integer() for value in distinct)
         ordinal = graded if kind is None else kind == "ordinal"
         concept = Concept(column, "ordinal" if ordinal else "continuous")
@@ -190,10 +229,29 @@ def _read(table: Table, column: str, kind: str | Sequence[object] | None) -> Rea
     return _levels(table, column, {cell: [cell] for cell in cells}, kind)
 
 
+def _refuse_codes(table: Table, column: str, numbers: dict[str, float], kind: str | None) -> None:
+    if codes := unknown_codes(set(numbers.values()), kind):
+        # missing= replaces the usual markers, so the advice keeps those that are in use.
+        used = (set(cells) - table.present(name) - {""} for name, cells in table.columns.items())
+        missing = [*codes, *sorted(set().union(*used))]
+        scale = set(numbers.values()) - set(codes)
+        problem = f"beside values from {min(scale):g} to {max(scale):g} may be a code for unknown"
+        advice = f"If it is, give missing={missing}; if not, kinds={{{column!r}: 'continuous'}}."
+        table.refuse(column, {c for c, n in numbers.items() if n in codes}, problem, advice)
+
+
 def _levels(table: Table, column: str, lists: Mapping[str, list[str]], kind: str | None) -> Reading:
     """A concept for each level. ``lists`` has the levels that each cell names."""
     names = spellings(item for cell in table.columns[column] for item in lists.get(cell, ()))
     levels = in_order(names.values())
+    if column not in table.named("kinds"):
+        odd = dict.fromkeys(slips(levels), "differs from another value only in its punctuation")
+        if table.options.missing:
+            odd |= {name: "is not listed in missing=" for name in levels if fold(name) in MISSING}
+        for level, problem in odd.items():
+            cells = {cell for cell, items in lists.items() if level in map(names.get, items)}
+            advice = "Correct it, list it in missing=, or keep it by giving the kind in kinds=."
+            table.refuse(column, cells, problem, advice)
     positions = {level: position for position, level in enumerate(levels)}
     values = {cell: [positions[names[item]] for item in items] for cell, items in lists.items()}
     if len(levels) < 2:

@@ -14,8 +14,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import openpyxl
+from bs4.dammit import UnicodeDammit
 from openpyxl.worksheet.cell_range import CellRange
 
 from hcbm.data.images import IMAGE_SUFFIX
@@ -31,7 +31,7 @@ MAX_ROWS = 1_000_000
 MAX_CELLS = 100_000_000
 TOP_ROWS = 50  # in which the header is looked for
 MERGED = re.compile(r"""<(?:\w+:)?mergeCell\s+ref=["'](\w+:\w+)""")
-NOT_UNICODE = "is not UTF-8, so its encoding is guessed to be cp1252"
+FOR_PANDAS = (".json", ".xml", ".parquet", ".feather", ".xls", ".ods", ".sav", ".dta", ".mat")
 
 
 def read_rows(path: Path, options: Options, notes: list[str]) -> Sheet:
@@ -39,8 +39,11 @@ def read_rows(path: Path, options: Options, notes: list[str]) -> Sheet:
     if path.suffix.lower() in WORKBOOKS:
         options.forbid(f"{path.name}, which is a workbook", "separator", "encoding")
         return _read_workbook(path, options, notes)
-    if path.suffix.lower() in (".json", ".parquet"):
-        raise ValueError(f"Read {path.name} with pandas, and give hcbm.load the DataFrame.")
+    if path.suffix.lower() in FOR_PANDAS:
+        raise ValueError(
+            f"Read {path.name} with pandas or the like, and give hcbm.load a DataFrame with a row "
+            f"for each image: hcbm does not read {path.suffix[1:].upper()} files."
+        )
     options.forbid(f"{path.name}, which is a text file", "sheet")
     text = _decode(path, options.encoding, notes).lstrip("\ufeff")
     if path.suffix.lower() == ".jsonl":
@@ -129,24 +132,23 @@ def _closed_quotes(path: Path, text: str, separator: str) -> Iterator[Row]:
 
 def _decode(path: Path, encoding: str | None, notes: list[str]) -> str:
     content = path.read_bytes()
-    # Legacy encodings are left out: a table has too few words to tell them apart.
-    unicode = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-    match = charset_normalizer.from_bytes(content, cp_isolation=unicode).best()
-    guess = encoding or getattr(match, "encoding", "cp1252")
     advice = "Save it as CSV UTF-8 or xlsx, give encoding=, or read it with pandas"
+    if encoding is None:
+        # JSON's rule tells the forms of Unicode apart. What is none of them is from Windows.
+        found = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
+        encoding = found.original_encoding or "utf-8"
+        if encoding != "utf-8":
+            notes.append(f"{path.name} is read as {encoding}; encoding= changes that.")
     try:
-        text = content.decode(guess)
+        text = content.decode(encoding)
     except LookupError as error:
-        raise ValueError(f"encoding must be a name such as 'cp1252', not {guess!r}.") from error
+        raise ValueError(f"encoding must be a name such as 'cp1252', not {encoding!r}.") from error
     except UnicodeDecodeError as error:
         row = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path.name}, row {row} is not {guess} text. {advice}.") from error
+        raise ValueError(f"{path.name}, row {row} is not {encoding} text. {advice}.") from error
     if "\0" in text:
         row = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path.name}, row {row}: a NUL byte is not plain text. {advice}.")
-    if encoding is None and guess != "utf_8":
-        reading = f"is read as {guess}" if match else NOT_UNICODE
-        notes.append(f"{path.name} {reading}; encoding= changes that.")
     return text
 
 

@@ -1,35 +1,111 @@
 """Cells that list several values, such as ``Rust|Scab``."""
 
+import ast
+import json
 import re
-from collections.abc import Collection
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
 
 from hcbm.sources.tables.cells import ANSWERS, all_numbers, fold
 
 SURE = (r"\|", ";")
 LIKELY = ("&", ",", "/", r"\+", "[，、；]")  # noqa: RUF001
-DOUBTFUL = (r"\sand\s", r"\s-\s", r"[:#~\\]", r"\s*\n", r"\s")
-BRACKETED = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
+DOUBTFUL = (r"\sand\s", r"\s-\s", r"[:#~\\]", r"\s*\n", "-", r"\s")
+NOT_IN_BRACKETS = r"(?![^(\[]*[)\]])"
+ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s\[\]][^,\[\]]*)""")
+WRITTEN_LIST = re.compile(r"""(?s)[\[({]\s*['"\[(].*[\])}]|\[\s*\]|\(\)|set\(\)""")
+
+
+def parsed(cell: str) -> Any:
+    """What a cell holds if it is JSON or a Python literal, and otherwise None."""
+    for parse in (json.loads, ast.literal_eval):
+        errors = ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+        with suppress(*errors), warnings.catch_warnings(action="ignore"):
+            return parse(cell)
+    return None
+
+
+def is_record(cell: str) -> bool:
+    """Whether a cell has keys and values in it, which no mark can divide rightly."""
+    return bool(re.search(r"""\{\s*(["'][^"']*["']|\w+)\s*:""", cell))
 
 
 def listed_values(cells: Collection[str], asked: bool = False) -> dict[str, list[str]]:
     """Each cell's values, or nothing if the column seems to hold one value a cell."""
-    if all(cell[:1] + cell[-1:] == "[]" for cell in cells):
-        lists = {cell: ["".join(item) for item in BRACKETED.findall(cell[1:-1])] for cell in cells}
+    if any(map(is_record, cells)):
+        return {}
+    if all(cell[:1] + cell[-1:] in ("[]", "{}") for cell in cells) or any(
+        map(WRITTEN_LIST.fullmatch, cells)
+    ):
+        lists = {cell: _items(cell) for cell in cells}
         bands = (len(v) == 1 or (len(v) == 2 and all_numbers(v)) for v in lists.values())
-        return {} if all(bands) and not asked else lists  # as in [0, 10] and [10-20]
+        plain = not asked and not any(map(WRITTEN_LIST.fullmatch, cells))
+        return {} if plain and all(bands) else lists  # as in [0, 10] and [10-20]
     marks = [mark for mark in (*SURE, *LIKELY) if _divides(mark, cells)]
     marks = marks or [mark for mark in DOUBTFUL if _divides(mark, cells)][:1]
     if asked and not marks:
-        marks = [mark for mark in (*SURE, *LIKELY) if re.search(mark, "".join(cells))] or [r"\s"]
+        text = "".join(cells)
+        marks = [mark for mark in (*SURE, *LIKELY) if re.search(mark, text)]
+        marks = marks or [r"\s" if re.search(r"\s", text) else r"(?<=\w)-"]
+    if not marks:
+        return {}
     # In 'rough - lobed&frayed', the start belongs to the whole list and not to its first value.
-    parts = {part for cell in cells for part in _split("|".join(marks), cell)} if marks else set()
+    parts = {part for cell in cells for part in _split("|".join(marks), cell)}
     if any(part.partition(" - ")[2] in parts for part in parts):
         marks.append(" - ")
-    return {cell: _split("|".join(marks), cell) for cell in cells} if marks else {}
+    return _divided("|".join(marks), cells)
+
+
+def _items(cell: str) -> list[str]:
+    """The values in a list as a program writes it, however deeply it is nested."""
+
+    def flat(value: Any) -> Iterator[str]:
+        if isinstance(value, list | tuple | set | dict):
+            yield from (item for inner in value for item in flat(inner))
+        elif value is not None:
+            yield str(value)
+
+    if cell[0] not in "[({" and cell != "set()":
+        return [cell]
+    # NumPy writes ['a' 'b'] and [1 2], and Python would read the first as ['ab'].
+    if re.search(r"""['"]\s+['"]""", cell) or (value := parsed(cell)) is None:
+        inside = re.sub(r"(?<=[\d.])\s+(?=\d)", ",", cell[1:-1])
+        value = ["".join(item) for item in ITEM.findall(inside)]
+    return [item.strip() for item in flat(value) if item.strip()]
 
 
 def _split(mark: str, cell: str) -> list[str]:
-    return [part.strip() for part in re.split(mark, cell) if part.strip()]
+    parts = re.split(f"(?:{mark}){NOT_IN_BRACKETS}", cell)
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _divided(mark: str, cells: Collection[str]) -> dict[str, list[str]]:
+    """Split each cell, but not between parts that are never found apart, and look like one name.
+
+    Those are hyphenated, as 'ill-defined' is, or go on in lower case, as 'Round, smooth' does.
+    """
+    lists = {cell: _split(mark, cell) for cell in cells}
+    after, before = defaultdict(set), defaultdict(set)
+    for parts in lists.values():
+        for first, second in pairwise(["", *map(fold, parts), ""]):
+            after[first].add(second)
+            before[second].add(first)
+    for cell, parts in lists.items():
+        spans: list[list[int]] = []
+        for last, part in pairwise(["", *parts]):
+            end = spans[-1][1] if spans else 0
+            start = cell.index(part, end)
+            inseparable = after[fold(last)] == {fold(part)} and before[fold(part)] == {fold(last)}
+            between, goes_on = cell[end:start], cell[0].isupper() and part[0].islower()
+            if inseparable and (between == "-" or (between in (", ", "/") and goes_on)):
+                start = spans.pop()[0]
+            spans.append([start, cell.index(part, end) + len(part)])
+        lists[cell] = [cell[start:end] for start, end in spans]
+    return lists
 
 
 def _divides(mark: str, cells: Collection[str]) -> bool:
@@ -42,6 +118,11 @@ def _divides(mark: str, cells: Collection[str]) -> bool:
         return False
     if all_numbers(parts):  # 0,5 and 3+4 are one value each
         return mark in (*SURE, "&") and len(joined) > 1
+    if mark == "-":  # 'blue-green' is one value, even beside 'blue' and 'green'
+        whole = [set(map(fold, values)) for values in _divided(mark, cells).values()]
+        alone = {value for values in whole if len(values) == 1 for value in values}
+        joined = [values for values in whole if len(values) > 1]
+        return 2 * sum(values <= alone for values in joined) > max(2, len(joined))
     variety = len(lists) / len(parts | alone) if len(set(map(len, lists))) > 1 else 0
     if mark in DOUBTFUL:  # 'light blue' is one value, even beside 'blue'
         return variety > 3 or 2 * sum(values <= alone for values in joined) > len(joined)

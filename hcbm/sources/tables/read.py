@@ -13,10 +13,11 @@ import torch
 from hcbm.data.dataset import SPLITS, Dataset, Split
 from hcbm.data.images import refuse, scan_images
 from hcbm.sources.export import Description, read_description
-from hcbm.sources.tables import review
 from hcbm.sources.tables.cells import quoted
 from hcbm.sources.tables.concepts import read_concepts, sort_columns
 from hcbm.sources.tables.files import MAX_ROWS
+from hcbm.sources.tables.forms import unpacked, with_orders
+from hcbm.sources.tables.giveaways import giveaways
 from hcbm.sources.tables.header import read_table
 from hcbm.sources.tables.options import Options
 from hcbm.sources.tables.paths import locate, naming_images, starting_points
@@ -32,7 +33,8 @@ def read_tables(path: Path | pd.DataFrame, options: Options) -> Dataset:
     notes: list[str] = []
     if isinstance(path, pd.DataFrame):
         options = replace(options, image_root=options.image_root or Path.cwd())
-        return _assemble(frame_table(path, "the DataFrame", options, notes), None, {})
+        table = with_orders(frame_table(path, "the DataFrame", options, notes), path)
+        return _assemble(table, None, {})
     folder = path if path.is_dir() else path.parent
     name = folder.resolve().name if path.is_dir() or path.stem == "labels" else path.stem
     if not (files := find_tables(path, notes)):
@@ -54,7 +56,7 @@ def _assemble(
     """``files`` has the name and the split of each file in the folder that was read."""
     if len(table) > MAX_ROWS:
         raise ValueError(f"{table.name} has {len(table):,} rows; the limit is {MAX_ROWS:,}.")
-    table, notes = one_target(table), table.notes
+    table, notes = one_target(unpacked(table)), table.notes
     known = {concept.name: concept for concept in export.concepts} if export else {}
     roles = find_roles(table.without_asides())
     table = _without_remarks(table, roles.image, table.options.image_root or folder or Path())
@@ -63,7 +65,6 @@ def _assemble(
     reasons = sort_columns(table, roles, known)
     columns = [column for column in reasons if not reasons[column]]
     table = replace(table, in_use=[roles.target, *columns])
-    warnings = [*review.giveaways(table, roles.target, columns)]
 
     classes: list[str] = []
     if is_regression(table, roles.target):
@@ -76,7 +77,19 @@ def _assemble(
         reasons = sort_columns(table, roles, known)
         columns = [column for column in reasons if not reasons[column]]
     notes += [f"Column {column!r} is ignored: it {why}." for column, why in reasons.items() if why]
-    concepts, labels = read_concepts(table, columns, known)
+    found = read_concepts(table, columns, known)
+    warnings = []
+    if table.options.concepts is None:
+        away = giveaways({column: each.labels for column, each in found.items()}, kept)
+        if away := [column for column in away if column not in known]:
+            found = {column: each for column, each in found.items() if column not in away}
+            warnings.append(
+                f"The values of {quoted(away)} all but fix the target, so a model with them would "
+                "explain nothing. They are left out; concepts= keeps the columns that it names."
+            )
+    notes += [note for each in found.values() for note in each.notes]
+    concepts = [concept for each in found.values() for concept in each.concepts]
+    labels = {column: each.labels for column, each in found.items()}
     given = [files.get(name) for name, _ in table.places]
     if roles.split is not None:
         given = read_splits(table, roles.split)
@@ -87,11 +100,9 @@ def _assemble(
     values = torch.cat([torch.empty(len(table), 0), *labels.values()], dim=1)[rows]
     table, kept, before = table.take(rows), kept[rows], [given[row] or "train" for row in rows]
     origins = [table.where(row, roles.image) for row in range(len(table))]
-    images = scan_images([paths[row] for row in rows], origins, notes)
+    images = scan_images([paths[row] for row in rows], origins)
     splits, groups = assign_splits(table, roles, before, kept, images, folder, files, warnings)
 
-    warnings += review.codes(table, roles.target, columns)
-    warnings += review.names(table, roles.target, classes, concepts)
     members = [[i for i, split in enumerate(splits) if split == name] for name in SPLITS]
     whole = Split(images, kept, values, groups=groups)
     train, val, test = (whole.take(torch.tensor(own)) for own in members)

@@ -1,7 +1,7 @@
 """Named columns of text that know which file and row each cell came from."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 
@@ -30,6 +30,7 @@ class Table:
     separators: Collection[str] = ()
     asides: Collection[tuple[str, int]] = ()  # the places that look like remarks or totals
     in_use: Collection[str] = ()  # the columns that may show the decimal mark
+    orders: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of ordered Categoricals
 
     def __len__(self) -> int:
         return len(self.places)
@@ -57,13 +58,15 @@ class Table:
         """The columns that an option lists."""
         return [self.find(option, name) for name in getattr(self.options, option) or ()]
 
+    def is_missing(self, cell: str) -> bool:
+        return fold(cell) in self._markers
+
     def present(self, column: str) -> set[str]:
         """The cells that are neither blank nor a marker of a missing value."""
-        cells, missing = set(self.columns[column]), self.options.missing
-        markers = {"", *map(fold, MISSING if missing is None else missing)}
-        if "+" in cells and missing is None:
-            markers.remove("-")
-        return {cell for cell in cells if fold(cell) not in markers}
+        cells = set(self.columns[column])
+        return {
+            cell for cell in cells if not self.is_missing(cell) or (cell == "-" and "+" in cells)
+        }
 
     def count(self, column: str, values: Collection[str]) -> int:
         return sum(cell in values for cell in self.columns[column])
@@ -101,6 +104,11 @@ class Table:
             if not decimal and own != {"."}:
                 self.notes.append(f"In column {column!r}, {example}; decimal= changes that.")
         return values
+
+    @cached_property
+    def _markers(self) -> set[str]:
+        missing = self.options.missing
+        return {"", *(MISSING if missing is None else map(fold, missing))}
 
     @cached_property
     def _decimal_marks(self) -> set[str]:

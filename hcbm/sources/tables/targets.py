@@ -2,15 +2,30 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import compress
 
-from hcbm.sources.tables.cells import NO, YES, all_numbers, fold, in_order, quoted, spellings, tidy
+from hcbm.data.labels import unknown_codes
+from hcbm.sources.tables.cells import (
+    MISSING,
+    NO,
+    TICKS,
+    YES,
+    all_numbers,
+    fold,
+    in_order,
+    quoted,
+    slips,
+    spellings,
+    tidy,
+)
+from hcbm.sources.tables.lists import listed_values
 from hcbm.sources.tables.table import Table
 
 FEW_VALUES = 10
 THOUSANDS = re.compile(r"[+-]?\d{1,3}[.,]000$")
-MARKED, UNMARKED = YES | {"1", "x", "×", "✓", "✔"}, NO | {"", "0", "-1"}
+MARKED, UNMARKED = YES | TICKS - NO | {"1"}, NO | {"", "0", "-1"}
 
 
 def one_target(table: Table) -> Table:
@@ -60,9 +75,13 @@ def read_amounts(table: Table, column: str) -> list[float]:
     if table.options.classes is not None:
         raise ValueError("classes= does not apply to regression.")
     numbers = table.numbers(column)
-    strays = set(table.columns[column]) - set(numbers)
+    strays = set(table.columns[column]) - (set(numbers) & table.present(column))
     advice = "Correct or remove the row, or give task='classification'."
     table.refuse(column, strays, "is not a number", advice)
+    codes = unknown_codes(set(numbers.values())) if table.options.missing != [] else []
+    advice = "Remove the row, or if the value is real, give missing=[]."
+    coded = {cell for cell, value in numbers.items() if value in codes}
+    table.refuse(column, coded, "lies far from the rest, and may be a code for unknown", advice)
     table.notes.append(f"The target is column {column!r}, a number to predict (regression).")
     return [numbers[cell] for cell in table.columns[column]]
 
@@ -82,18 +101,19 @@ def read_classes(table: Table, column: str, known: list[str]) -> tuple[list[str]
     names = spellings(cells, [*plain, *known, *(n for n in asked if twins[key(n)] > 1)], key)
     found = set(names.values()) - {""}
     if not asked:
-        _check_unlabelled(table, column, known)
+        _check_classes(table, column, names, known)
+        order = [*known, *table.orders.get(column, ()), *in_order(found)]
     else:
         chosen = spellings(asked, in_order(found), key)
         if unknown := [name for name in asked if chosen[name] not in found]:
             there = f"column {column!r} of {table.name} has only {quoted(in_order(found), 30)}"
             raise ValueError(f"classes= names {quoted(unknown)}, but {there}.")
         notes.append(f"classes= keeps {len(set(chosen.values()))} of the {len(found)} classes.")
-        found = set(chosen.values())
+        found, order = set(chosen.values()), [chosen[name] for name in asked]
     if len(found) < 2:
         raise ValueError(f"{table.name}, column {column!r}: {quoted(found)} is the only class.")
 
-    classes = [name for name in known if name in found] + in_order(found - set(known))
+    classes = [name for name in dict.fromkeys(order) if name in found]
     notes.append(f"The target is column {column!r}, with {len(classes):,} classes.")
     if respelt := sorted(cell for cell, name in names.items() if tidy(cell) != tidy(name)):
         notes.append(f"Another spelling does not make a new class, as with {quoted(respelt)}.")
@@ -115,15 +135,33 @@ def _meanings(table: Table, column: str) -> dict[str, str]:
     return {}
 
 
-def _check_unlabelled(table: Table, column: str, known: list[str]) -> None:
-    """'NA' among words may be a class. Among numbers it is a gap."""
-    cells, missing = set(table.columns[column]), table.options.missing
-    doubtful = cells - table.present(column) - {"", *known}
-    numbered = all(fold(cell).lstrip("-").isdecimal() for cell in cells - doubtful - {""})
-    gaps = {""} | (doubtful if numbered or missing is not None else set())
-    advice = "Fill it in, remove the row, or list the classes to keep as classes=."
-    if len(cells) == 2:
+def doubtful_classes(names: Collection[str]) -> dict[str, str]:
+    """The names that seem to be no class of their own, each with the reason."""
+    found = {name: f"may be a slip for {other!r}" for name, other in slips(names).items()}
+    marks = {name for name in names if fold(name) in MISSING} - ({"-"} if "+" in names else set())
+    numbers = {int(name): name for name in names if re.fullmatch(r"-?\d+", name)}
+    codes = unknown_codes(numbers)
+    rest = set(numbers) - set(codes)
+    # Among the digits 3, 5 and 9, or among catalogue numbers, a gap is nothing odd.
+    counted = bool(rest) and len(rest) > max(rest) - min(rest)
+    marks |= {numbers[code] for code in codes if counted or code < 0}
+    return found | dict.fromkeys(marks, "may stand for an unknown class")
+
+
+def _check_classes(table: Table, column: str, names: dict[str, str], known: list[str]) -> None:
+    """Refuse what would be learnt as a class, and may be none. ``names`` has each cell's class."""
+    advice = "Correct or remove the row, or list the classes to keep as classes=."
+    if len(names) == 2 and "" in names:
         advice += " If each class has a column, list those in target=."
-    table.refuse(column, gaps & cells, "is not a class", advice)
-    if doubtful:
-        table.notes.append(f"{quoted(sorted(doubtful))} is a class, unless classes= omits it.")
+    gaps = set(names) - table.present(column) if table.options.missing else {""}
+    table.refuse(column, gaps - {*known}, "is not a class", advice)
+    found = set(names.values())
+    doubts = doubtful_classes(found)
+    if table.options.missing is not None:  # which replaces the usual markers
+        doubts = {name: why for name, why in doubts.items() if fold(name) not in MISSING}
+    if table.options.task is None:
+        for name, parts in listed_values(found).items():
+            if len(parts) > 1 and (set(parts) <= found or re.search(r"[|;\[]", name)):
+                doubts[name] = "lists several classes, and a model predicts one"
+    for name in sorted(doubts.keys() - {*known}):
+        table.refuse(column, {cell for cell in names if names[cell] == name}, doubts[name], advice)
