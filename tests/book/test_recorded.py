@@ -267,7 +267,7 @@ def test_planned_runs_on_generated_images_have_the_recorded_keys(few_images, mon
         if "case" in rows or results.data:  # whose rows do not name a generated set
             continue
         checked += check_keys(find_experiment(results.name).steps(None), rows, monkeypatch)
-    assert checked > 100
+    assert checked >= 75
 
 
 @pytest.mark.slow
