@@ -29,7 +29,6 @@ import pandas as pd
 
 import hcbm
 from hcbm.book.parameters import read_parameters
-from hcbm.book.record import planned_rows
 from hcbm.models.embeddings import CEM
 from hcbm.report import attacks, findings, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
@@ -166,7 +165,7 @@ def with_new_rows(experiment, path=None, **load):
     if experiment.takes_data and path is None:
         return results, results.rows
     data = experiment.load(path, **load)
-    kept = results.rows[planned_rows(results, experiment.steps(data), data)]
+    kept = experiment.current_rows(results, data)
     new = {name: recipe for name, recipe in MODELS.items() if name not in set(kept["model"])}
     if new:
         say(f"Computed now, for `{experiment.name}`: {', '.join(map(style.name, new))}.")

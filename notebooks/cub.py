@@ -149,7 +149,8 @@ show_figure(
 say("With a soft bottleneck: test accuracy in percent, plus or minus half the interval.")
 show_table(findings.accuracy_table(pd.concat([soft, oracle])))
 bullets(*(findings.tally(soft, HYBRIDS, rival) for rival in ("standard", "cbm")))
-leads = {m: 100 * hcbm.paired_difference(soft, m, "standard")["mean"].mean() for m in HYBRIDS}
+gaps = {m: hcbm.paired_difference(soft, m, "standard", "accuracy") for m in HYBRIDS}
+leads = {model: 100 * gap["mean"].mean() for model, gap in gaps.items()}
 each = (f"{lead:.1f}".replace("-", "−") + f" for {style.name(m)}" for m, lead in leads.items())
 say(f"Over all the sizes, the lead over the standard model in points is {', '.join(each)}.")
 

@@ -199,7 +199,7 @@ findings.show_backbones(hcbm.recorded("backbones_wbcatt"), HYBRIDS)
 # - Check how your table was read before you look at any score.
 # - A frozen network is the cheapest start, but its features were learned on other pictures. Try
 #   the alternatives, and with few images the [efficient recipe](efficient.ipynb) too. Choose
-#   between them by the `val_accuracy` column of a sweep.
+#   between them on validation images, with `hcbm.best_on_validation`.
 # - A stored run holds its weights and the names of its classes and concepts, so it can label new
 #   images by itself.
 # - `hcbm audit` runs the tests of the [next chapters](regimes.ipynb) on your data, and writes

@@ -15,7 +15,7 @@ import pandas as pd
 from torch import nn
 
 from hcbm.analysis.metrics import mpo
-from hcbm.book.record import Step, about_data
+from hcbm.book.record import Step, about_data, planned_rows
 from hcbm.data.dataset import Dataset
 from hcbm.data.subsets import check_size
 from hcbm.models.base import Model
@@ -105,6 +105,10 @@ class Experiment:
         plan = Plan(folder)
         self.define(plan, **({} if data is None else {"data": data}), **changes)
         return plan.steps
+
+    def current_rows(self, results: Results, data: Dataset | None) -> pd.DataFrame:
+        """The recorded rows that this definition, on this data, still asks for."""
+        return results.rows[planned_rows(results, self.steps(data), data)]
 
     def run(self, data: Dataset | None = None, **changes: Any) -> Results:
         """Compute every row now, and record none. ``changes`` go to the defining function."""

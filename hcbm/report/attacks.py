@@ -7,7 +7,7 @@ import pandas as pd
 
 from hcbm.analysis.intervals import Interval, share_interval, t_interval
 from hcbm.report.findings import span
-from hcbm.report.style import ACCENT, INK, MUTED, Look, label, name, short
+from hcbm.report.style import ACCENT, INK, MUTED, Look, label, name, panels
 
 METHODS = {
     "masked": Look("Algorithm 1", INK, "o"),
@@ -46,9 +46,9 @@ def success_table(
     table: pd.DataFrame, published: Mapping[tuple[str, str], float] | None = None
 ) -> pd.DataFrame:
     """A row for each data set and method. ``published`` gives percentages for some of them."""
-    lines = []
-    for (data, method), rows in table.groupby(["data", "method"], sort=False):
-        key, change = (short(str(data)), str(method)), rows["change"].mean()
+    lines, sets = [], pd.concat(rows.assign(data=title) for title, rows in panels(table).items())
+    for (data, method), rows in sets.groupby(["data", "method"], sort=False):
+        key, change = (str(data), str(method)), rows["change"].mean()
         line = {"Data": key[0]} if table["data"].nunique() > 1 else {}
         line |= {"Attack": METHODS[key[1]].label, "Success (%)": with_interval(rows)}
         if published is not None:

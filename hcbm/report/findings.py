@@ -165,7 +165,9 @@ def changes(table: pd.DataFrame, column: str, before: str, after: str) -> list[s
 def tally(table: pd.DataFrame, models: Sequence[str], baseline: str) -> str:
     """How many of the comparisons with a baseline, over all sizes, are clear either way."""
     sets = [rows for _, rows in table.groupby("classes")] if "classes" in table else [table]
-    differences = pd.concat(paired_difference(t, model, baseline) for t in sets for model in models)
+    differences = pd.concat(
+        paired_difference(rows, model, baseline, "accuracy") for rows in sets for model in models
+    )
     if differences["low"].isna().all():
         return f"One seed gives no intervals, so no comparison with {name(baseline)} is settled."
     ahead, behind = (differences["low"] > 0).sum(), (differences["high"] < 0).sum()

@@ -89,7 +89,9 @@ def short(data: object) -> str:
 
 def panels(table: pd.DataFrame, column: str = "data", title: str = "{}") -> dict[str, pd.DataFrame]:
     """A table's rows by the values of a column, under titles such as ``"{} classes"``."""
-    return {title.format(short(v)): rows for v, rows in table.groupby(column, sort=False)}
+    groups = dict(list(table.groupby(column, sort=False)))
+    brief = short if len({*map(short, groups)}) == len(groups) else str
+    return {title.format(brief(value)): rows for value, rows in groups.items()}
 
 
 def canvas(width: float, height: float, rows: int = 1, columns: int = 1, **shared: Any) -> Any:

@@ -1,10 +1,8 @@
 """Single cells of the chapters, run on tables and data whose answers are known."""
 
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
-import jupytext
 import pandas as pd
 import pytest
 import torch
@@ -13,23 +11,6 @@ import hcbm
 from hcbm.report import findings
 from hcbm.store.tables import Results
 from hcbm.sweeps import spaces
-
-NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
-
-
-@pytest.fixture
-def run_cell(chapter):
-    """Runs the one cell that holds some text. Its ``shown`` is what it put on the page."""
-
-    def run(name, text, **names):
-        cells = jupytext.read(NOTEBOOKS / f"{name}.py").cells
-        [source] = [cell.source for cell in cells if text in cell.source]
-        shown = []
-        page = dict.fromkeys(["say", "show_table"], lambda first, *_: shown.append(first))
-        exec(source, scope := vars(chapter(name)) | page | names)
-        return SimpleNamespace(**scope, shown=shown)
-
-    return run
 
 
 def runs(model, accuracies, **columns):
