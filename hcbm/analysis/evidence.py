@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class Evidence:
     train: Cases
     val: Cases
     test: Cases
+    distinct: Any = ...  # the test rows that are no copies of others; by default all
 
     @torch.no_grad()
     def decide(self, logits: Tensor, side: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from hcbm.attacks.certify import ATTACKABLE, can_certify
 from hcbm.attacks.success import fooled
 from hcbm.runs.attacks import StoredAttack, certificates, framed
 from hcbm.support.files import staged
+from hcbm.support.outputs import check_output
 from hcbm.support.progress import progress
 from hcbm.support.text import write_csv
 from hcbm.training.assembly import threads_for
@@ -20,6 +21,8 @@ TABLE = "attack.csv"
 
 def save_attack(stored: StoredAttack, folder: Path) -> pd.DataFrame:
     """Write each success beside its original, and keep it only if the files fool the model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    check_output(folder / TABLE, "attack table")
     model, data, images = stored.run.model, stored.data, stored.images()
     table, files = stored.table, {}
     with progress("Saving", len(images), "image") as bar, threads_for(model):

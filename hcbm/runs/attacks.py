@@ -1,6 +1,7 @@
 """Attacks on a stored run. They are stored too, a few images to a file, so that they resume."""
 
 import hashlib
+import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -22,17 +23,17 @@ from hcbm.data.attributes import has_levels
 from hcbm.data.dataset import Dataset, Split
 from hcbm.data.subsets import draw_subset
 from hcbm.models.base import Model
-from hcbm.runs.measure import gather, remembered
+from hcbm.runs.measure import as_stored, gather, remembered
 from hcbm.runs.origin import check_data
 from hcbm.store.run import WEIGHTS, Run
 from hcbm.support.checks import one_of, plain, whole
-from hcbm.support.files import digest, home, require_writable
+from hcbm.support.files import digest, home
+from hcbm.support.identity import REVISIONS
 from hcbm.support.memory import read, remember
 from hcbm.support.progress import progress, quietly
 from hcbm.support.seeds import generator
 from hcbm.training.assembly import recipe_code, threads_for
 
-REVISION = 1  # raise this when a change to an attack alters its results
 # The value at which each option is left out of a key. It never changes, whatever the default does.
 KEYLESS = {
     "method": "masked", "epsilon": 0.4, "alpha": 0.0005, "beta": -0.1, "gamma": 0.1, "steps": 800,
@@ -122,7 +123,8 @@ def attack_run(
         options: Those of ``attack``, such as ``method`` and ``epsilon``. ``targets`` is one class,
             or one for each image of the split.
     """
-    check_data(run, data)
+    data = check_data(run, data)
+    run = as_stored(run, data, "attack_run")
     model = concept_model(run.model, "A concept attack", classes=True)
     device = options.pop("device", None)
     given = {one_of("An option", name, KEYLESS): plain(value) for name, value in options.items()}
@@ -141,17 +143,15 @@ def attack_run(
     filled = options | {name: v for name, v in ALGORITHM_1.items() if options[name] is None}
     settings = {name: value for name, value in filled.items() if value != KEYLESS[name]}
     weights = hashlib.sha256((run.path / WEIGHTS).read_bytes()).hexdigest()
-    about = {"run": run.key, "split": split, "settings": settings, "revision": REVISION}
-    if has_levels(run.schema):  # released attacks also kept each level on its side of zero
+    about = {"run": run.key, "split": split, "settings": settings, "revision": REVISIONS["attack"]}
+    if has_levels(run.schema):  # the first attacks also kept each level on its side of zero
         about["success"] = "shown"
     code = recipe_code(run.recipe, model.backbone).hash
     key = digest([about, weights, *[code] * (code is not None)])
     assert model.backbone is not None
-    chunks = rows.split(max(8, PART_PIXELS // model.backbone.side**2))
+    chunks = rows.split(max(8, PART_PIXELS // math.prod(model.backbone.shape)))
     paths = [home() / "attacks" / key / f"{digest(c.tolist())}.safetensors" for c in chunks]
     tables = []
-    if not all(path.exists() for path in paths):
-        require_writable(home() / "attacks")
     with progress("Attacking", len(rows), "image") as bar:
         for chunk, path in zip(chunks, paths, strict=True):
             own = options | {"device": device, "targets": None if goals is None else goals[chunk]}

@@ -1,11 +1,8 @@
 """Measure a stored run on the data that it was trained on."""
 
 import copy
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -15,15 +12,16 @@ from hcbm.analysis.attribution import concept_attributions
 from hcbm.analysis.evidence import Cases, Evidence, concept_model
 from hcbm.analysis.interventions import intervention_curve
 from hcbm.analysis.leakage import carried, ctl, icl, sis
-from hcbm.data.dataset import Dataset
+from hcbm.data.dataset import Dataset, Split
 from hcbm.data.subsets import draw_subset
 from hcbm.models.backbone import OwnBackbone
 from hcbm.models.pretrained import PretrainedBackbone
 from hcbm.runs.origin import check_data
+from hcbm.store import probe
 from hcbm.store.run import Run
-from hcbm.support.checks import listed, whole
+from hcbm.support.checks import listed, plain, whole
 from hcbm.support.files import digest, home
-from hcbm.support.identity import code_of, state_of
+from hcbm.support.identity import REVISIONS, code_of, state_of
 from hcbm.support.machine import full_precision, pick_device, torch_threads
 from hcbm.support.memory import remember
 from hcbm.training.assembly import threads_for
@@ -54,7 +52,8 @@ def intervene(
         groups: Correct all the levels of an attribute together, and count them as one.
         seed: Of the random orders.
     """
-    order = order if isinstance(order, str) else listed("order", order)
+    data = check_data(run, data)
+    order = str(order) if isinstance(order, str) else listed("order", plain(order))
     seed = whole("seed", seed, low=0)
 
     def measure() -> list[float]:
@@ -71,8 +70,10 @@ def leakage(run: Run, data: Dataset, *, pairs: bool = True) -> dict[str, float]:
 
     SIS is 1 when the class rests on the concepts alone. CTL and ICL are 0 when the predicted
     concepts tell no more of the class, and of each other, than the true ones do.
+    Copies of a test image count once in these two.
     ``pairs=False`` leaves out ICL, which is by far the slowest.
     """
+    data = check_data(run, data)
 
     def measure() -> dict[str, float]:
         concept_model(run.model, "SIS", classes=True)
@@ -84,12 +85,14 @@ def leakage(run: Run, data: Dataset, *, pairs: bool = True) -> dict[str, float]:
 @torch_threads(1)
 def leakage_scores(evidence: Evidence, pairs: bool = True) -> dict[str, float]:
     """Those that have a meaning: SIS and CTL need classes, and ICL two concepts."""
-    predicted, test = carried(evidence), evidence.test
+    # Their estimator would take an image's copies for neighbours that share its labels.
+    rows, test = evidence.distinct, evidence.test
+    predicted, concepts = carried(evidence)[rows], test.concepts[rows]
     scores = {}
     if not evidence.model.schema.regression:
-        scores = {"sis": sis(evidence), "ctl": ctl(predicted, test.concepts, test.targets)}
+        scores = {"sis": sis(evidence), "ctl": ctl(predicted, concepts, test.targets[rows])}
     pairs = pairs and predicted.shape[1] > 1
-    return scores | ({"icl": icl(predicted, test.concepts)} if pairs else {})
+    return scores | ({"icl": icl(predicted, concepts)} if pairs else {})
 
 
 def attributions(run: Run, data: Dataset, *, true_concepts: bool = False) -> torch.Tensor:
@@ -98,8 +101,7 @@ def attributions(run: Run, data: Dataset, *, true_concepts: bool = False) -> tor
     These are Integrated Gradients through the model's head, from the concepts' mean training
     probabilities to the image's own, or with ``true_concepts`` to its labels.
     """
-    check_data(run, data)
-    evidence = gather(run, data, "An attribution")
+    evidence = gather(run, check_data(run, data), "An attribution")
     with torch_threads(1):
         return concept_attributions(evidence, oracle=true_concepts)
 
@@ -107,10 +109,10 @@ def attributions(run: Run, data: Dataset, *, true_concepts: bool = False) -> tor
 def remembered(
     runs: Sequence[Run], data: Dataset, settings: Any, measure: Callable[[], Any]
 ) -> Any:
-    """A measure of some runs, from the store if neither they nor the library have changed."""
+    """A measure of some runs, from the store if their models are as they were then."""
     for run in runs:
         check_data(run, data)
-    key = digest([_library(), [_identity(run) for run in runs], settings])
+    key = digest([REVISIONS["measure"], [_identity(run) for run in runs], settings])
     path = home() / "cache" / "measures" / f"{key}.json"
     return remember(path, lambda: {"result": measure()})["result"]
 
@@ -119,11 +121,22 @@ def _identity(run: Run) -> str:
     return digest([run.key, run.size, run.seed, state_of(run.model)])
 
 
-@cache
-def _library() -> str:
-    root = Path(__file__).parents[1]
-    files = [path for path in sorted(root.rglob("*.py")) if root / "report" not in path.parents]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+def as_stored(run: Run, data: Dataset, measure: str) -> Run:
+    """The run opened afresh, for a measure that also rests on its stored predictions."""
+    fresh, held = Run(run.path, run.recipe, data=data), vars(run).get("model")
+    if held is None:
+        return fresh
+    model, held = fresh.model, copy.deepcopy(held).cpu().float().eval()
+    assert model.backbone is not None
+    stored, now, inputs = model.state_dict(), held.state_dict(), probe.made_up(model.backbone)
+    same = stored.keys() == now.keys() and all(torch.equal(stored[n], now[n]) for n in stored)
+    if not (same and probe.gives(held, inputs, probe.outputs(model, inputs))):
+        raise ValueError(
+            f"run.model has been changed since it was loaded, and {measure} would report it as "
+            f"the run {run.key}. Open the run again with load_run; or give the changed model to "
+            "hcbm.attack or hcbm.saliency, which store nothing."
+        )
+    return fresh
 
 
 @full_precision()
@@ -158,6 +171,15 @@ def gather(run: Run, data: Dataset, measure: str | None = None) -> Evidence:
             cases(problem.train, subset.train),
             cases(problem.val, subset.val),
             cases(problem.test, torch.arange(len(data.test))),
+            _distinct(data.test),
         )
     _LAST.clear()
     return _LAST.setdefault(key, evidence)
+
+
+def _distinct(split: Split) -> list[int]:
+    """The first row of each different image."""
+    first: dict[str, int] = {}
+    for row, content in enumerate(split.digests()):
+        first.setdefault(content, row)
+    return list(first.values())

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,15 @@ import pandas as pd
 import safetensors.torch
 from torch import Tensor, nn
 
-from hcbm.analysis.metrics import class_scores
 from hcbm.data.dataset import Dataset
 from hcbm.data.schema import Schema
 from hcbm.models.architectures import ARCHITECTURES
-from hcbm.models.backbone import Backbone, OwnBackbone, ReadyFeatures
+from hcbm.models.backbone import Backbone, OwnBackbone, ReadyFeatures, Sizes
 from hcbm.models.base import Model, Output
+from hcbm.models.huggingface import with_current_names
 from hcbm.models.pretrained import blank_backbone
+from hcbm.store import probe
+from hcbm.store.migration import FORMAT, migrate
 from hcbm.support import memory
 from hcbm.support.files import home
 from hcbm.support.memory import DamagedError
@@ -25,7 +26,7 @@ from hcbm.training.assembly import assemble, recipe_code, seeded
 from hcbm.training.recipe import DEFAULTS, ENCODER, AnyRecipe, Recipe
 
 RECORD, WEIGHTS, PREDICTIONS = "run.json", "weights.safetensors", "predictions.safetensors"
-BACKBONE = "backbone.safetensors"
+BACKBONE, PROBE = "backbone.safetensors", "probe.safetensors"
 _BACKBONE_HASHES: dict[tuple[int, int, int], str] = {}
 
 
@@ -33,7 +34,7 @@ class Run:
     """A trained model, with what it was trained on and how it scored.
 
     ``given`` and ``backbone`` supply the code of a user's own model and backbone. ``key`` is
-    the one that the folder should hold.
+    the one that the folder should hold, and ``data`` what the run was trained on.
     """
 
     def __init__(
@@ -42,9 +43,12 @@ class Run:
         given: AnyRecipe | None = None,
         backbone: nn.Module | None = None,
         key: str | None = None,
+        data: Dataset | None = None,
     ) -> None:
-        self.path, self._record = path, _read_record(path)
+        self.path, self._data = path, data
+        self._record, version = _read_record(path)
         self.key: str = self._record["key"]
+        migrate(self._record, version, lambda: self._output(PREDICTIONS), data)
         if key not in (None, self.key):
             raise DamagedError(f"The run {path} is damaged: it holds the run {self.key}.")
         self.size: int | None = self._record["size"]
@@ -78,44 +82,61 @@ class Run:
     @property
     def predictions(self) -> Output:
         """The model's output on the test set."""
-        stored = self._tensors(PREDICTIONS)
-        return Output(stored["target"], stored.get("concepts"))
+        return self._output(PREDICTIONS)
 
     @cached_property
     def model(self) -> Model:
-        """The model, on the CPU and in evaluation mode."""
-        recipe = self.recipe
+        """The model, on the CPU and in evaluation mode. It is checked to give the run's outputs."""
+        model, recipe, data = self.rebuild(), self.recipe, self._data
+        assert model.backbone is not None
+        if PROBE in self._record["files"]:
+            same = probe.gives(model, probe.made_up(model.backbone), self._output(PROBE))
+        elif data is not None:
+            inputs = probe.first_inputs(model.backbone, data.test)
+            same = probe.gives(model, inputs, self.predictions)
+        elif not (same := recipe_code(recipe, model.backbone).hash == self.details.get("code")):
+            raise ValueError(
+                f"The code of {recipe.name} has changed since the run {self.key} was trained. Give "
+                "load_run its data=, so that it can be checked against the run's predictions."
+            )
+        if not same:
+            raise ValueError(
+                f"{recipe.name} does not give the stored outputs of the run {self.key}, so that "
+                "run's scores are not its own. Its code, or something that it reads, has changed, "
+                f"or it kept something outside its weights. Undo the change, or delete {self.path} "
+                "and train it again."
+            )
+        return model
+
+    def rebuild(self, without_backbone: Sizes | None = None) -> Model:
+        """A new model with the stored weights, unchecked. Given sizes, it reads features."""
+        recipe, details = self.recipe, self.details
         if recipe.regime == ENCODER:
             raise ValueError(f"The run {self.key} is only the first stage of others, with no head.")
         state = self._tensors(WEIGHTS)
         if issubclass(recipe.kind, Absent) or isinstance(recipe.backbone, AbsentBackbone):
             own = [f"{f}={name}" + "(...)" * (f == "backbone") for f, name in self._own.items()]
-            if self.details["kept_epoch"] == 0:
+            if details["kept_epoch"] == 0:
                 raise ValueError(f"The run {self.key} was adopted. Pass its modules to hcbm.adopt.")
             raise ValueError(
                 f"The run {self.key} needs your own code, which a stored run never loads by "
                 f"itself. In Python, pass it: hcbm.load_run({self.key!r}, {', '.join(own)})."
             )
-        if recipe.backbone is not None and not recipe.finetune:
+        if without_backbone is None and BACKBONE in self._record["files"]:
             state |= {f"backbone.network.{k}": v for k, v in self._tensors(BACKBONE).items()}
+        if without_backbone is None and (config := details.get("backbone_config")):
+            state = with_current_names(state, config, "backbone.network.")
         with seeded(0):
-            backbone = self._backbone()
-        model = assemble(recipe, self.schema, self.seed, backbone)
-        model.bottleneck.as_shown = "as_shown" in self.details
-        edited = recipe_code(recipe, backbone).hash != self.details.get("code")
-        changed = f"The code of {recipe.name} has changed since the run {self.key} was trained"
+            model = assemble(recipe, self.schema, self.seed, without_backbone or self._backbone())
+        model.bottleneck.as_shown = "rounds_each_level" not in details
         try:
             model.load_state_dict(state)
         except RuntimeError as error:
-            raise ValueError(f"{changed}, and its weights no longer fit: {error}") from error
-        if edited:
-            warnings.warn(f"{changed}, so it may not give that run's predictions.", stacklevel=3)
+            raise ValueError(
+                f"The weights of the run {self.key} do not fit {recipe.name}. Its code has changed "
+                f"since the run, or it changes its own layers in training: {error}"
+            ) from error
         return model.eval()
-
-    def complete_metrics(self, data: Dataset) -> None:
-        """Add the scores that runs of format 1 lack, from their predictions and their data."""
-        if self.status == "complete" and "accuracy" in self.metrics and "auc" not in self.metrics:
-            self.metrics.update(class_scores(self.predictions.target, data.test.targets))
 
     def trained_weights(self) -> dict[str, Tensor]:
         """The model's weights, without a frozen backbone's."""
@@ -138,7 +159,7 @@ class Run:
             fields["backbone"] = absent if backbone is None else backbone
         elif backbone is not None:
             raise ValueError(f"The run {self.key} has no backbone of yours: leave out backbone=.")
-        return Recipe.paper(**fields)  # a field that it lacks came later
+        return Recipe(**fields)
 
     def _backbone(self) -> Backbone | None:
         recipe, details = self.recipe, self.details
@@ -146,12 +167,17 @@ class Run:
             return OwnBackbone(recipe.backbone, tuple(details["image_shape"]), recipe.finetune)
         if recipe.backbone and recipe.image_size:
             config = details.get("backbone_config", {})
-            return blank_backbone(recipe.backbone, config, recipe.image_size, recipe.finetune)
+            frame = recipe.image_size if recipe.frame == "crop" else tuple(details["image_shape"])
+            return blank_backbone(recipe.backbone, config, frame, recipe.finetune)
         return ReadyFeatures(details["features"]) if "features" in details else None
 
+    def _output(self, name: str) -> Output:
+        stored = self._tensors(name)
+        return Output(stored["target"], stored.get("concepts"))
+
     def _tensors(self, name: str) -> dict[str, Tensor]:
-        if self.status != "complete":
-            raise ValueError(f"The run {self.key} {self.status}: it has no model or predictions.")
+        if (status := self._record["status"]) != "complete":
+            raise ValueError(f"The run {self.key} {status}: it has no model or predictions.")
         content = (self.path / name).read_bytes()
         if hashlib.sha256(content).hexdigest() != self._record["files"][name]["sha256"]:
             raise DamagedError(f"The run {self.path} is damaged: {name} has changed.")
@@ -173,7 +199,10 @@ class AbsentBackbone(nn.Module):
 
 
 def load_run(
-    run: str | os.PathLike[str], model: AnyRecipe | None = None, backbone: nn.Module | None = None
+    run: str | os.PathLike[str],
+    model: AnyRecipe | None = None,
+    backbone: nn.Module | None = None,
+    data: Dataset | None = None,
 ) -> Run:
     """Open a stored run by its folder, or by its key in the store.
 
@@ -184,10 +213,15 @@ def load_run(
         run: A key, or a folder.
         model: Your subclass of ``Model``; or the run's recipe, which also gives its backbone.
         backbone: Your module. A copy of it takes the stored weights.
+        data: What it was trained on. Only a run of an older format gains by it: edited code can
+            then be checked, and scores that it lacks are added.
     """
     for path in (Path(run).expanduser(), run_folder(Path(run).name)):
         if path.is_dir():
-            return Run(path, model, backbone)
+            found = Run(path, model, backbone)
+            if data is not None and data.fingerprint() != found.details["fingerprint"]:
+                raise ValueError(f"The run {found.key} was trained on other data than this.")
+            return found if data is None else Run(path, model, backbone, data=data)
     raise FileNotFoundError(f"{str(run)!r} is neither a run's folder nor a key in {home()}.")
 
 
@@ -195,9 +229,9 @@ def run_folder(key: str) -> Path:
     return home() / "runs" / key
 
 
-def _read_record(path: Path) -> dict[str, Any]:
+def _read_record(path: Path) -> tuple[dict[str, Any], int]:
     try:
-        record = memory.read(path / RECORD, needs_checksum=True)
+        record, version = memory.read_with_format(path / RECORD, FORMAT, needs_checksum=True)
         for name, expected in record["files"].items():
             file = path / name
             if not file.is_file() or file.stat().st_size != expected["bytes"]:
@@ -211,7 +245,7 @@ def _read_record(path: Path) -> dict[str, Any]:
         unknown |= {record["recipe"]["model"]} - set(ARCHITECTURES)
     if unknown:
         raise ValueError(f"The run {path} uses {min(unknown)}; upgrade hcbm to open it.")
-    return record
+    return record, version
 
 
 def _sha256(file: Path) -> str:

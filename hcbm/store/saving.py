@@ -13,22 +13,26 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 
 from hcbm.analysis.metrics import CLASS_SCORES, score
 from hcbm.data.dataset import Dataset
 from hcbm.data.schema import Schema
+from hcbm.models.backbone import Features
+from hcbm.models.base import Output
+from hcbm.store import probe
 from hcbm.store import run as layout
+from hcbm.store.migration import FORMAT
 from hcbm.store.run import Run, run_folder
 from hcbm.support.files import digest, home, staged, write_bytes
-from hcbm.support.identity import Code
+from hcbm.support.identity import REVISIONS, Code
 from hcbm.support.memory import DamagedError, keep
 from hcbm.support.version import __version__
 from hcbm.training.loop import Job, Trained
 from hcbm.training.problem import Pretrained
 from hcbm.training.recipe import ENCODER, Recipe
 
-# Raise this when a change to the method alters results, so that older runs are not reused.
-REVISION = 1
+_FROZEN: dict[str, list[Features]] = {}  # the runs of a sweep share a frozen backbone's work
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,7 @@ class PlannedRun:
     job: Job
     start: Pretrained | None  # its backbone
     code: Code
-    base: "PlannedRun | None" = (
-        None  # the run that it builds on: a first stage, or one with no list
-    )
+    base: "PlannedRun | None" = None  # that it builds on: a first stage, or one with no list
 
     def __str__(self) -> str:
         return f"{self.job.recipe.name} at size {self.size or 'all'} with seed {self.job.seed}"
@@ -57,10 +59,9 @@ def run_key(
     code: str | None = None,
     as_shown: bool = False,
 ) -> str:
-    """Fields at their default are left out, so that adding a field leaves old keys as they are.
+    """Whatever came later is left out where it changes nothing, so that old keys stay as they are.
 
-    So is ``code``, for the released models. ``as_shown`` sets a hard bottleneck on attributes with
-    levels apart from that of format 1.
+    ``as_shown`` sets a hard bottleneck on attributes with levels apart from that of format 1.
     """
     settings = recipe.keyed()
     if start is not None:
@@ -69,7 +70,7 @@ def run_key(
         settings["code"] = code
     if as_shown:
         settings["bottleneck"] = "shown"
-    return digest([REVISION, fingerprint, recipe.name, settings, size, seed])
+    return digest([REVISIONS["run"], fingerprint, recipe.name, settings, size, seed])
 
 
 def find(plan: PlannedRun, data: Dataset) -> Run | None:
@@ -78,28 +79,25 @@ def find(plan: PlannedRun, data: Dataset) -> Run | None:
     if not path.exists():
         return None
     try:
-        run = Run(path, plan.job.recipe, key=key)
+        return Run(path, plan.job.recipe, key=key, data=data)
     except DamagedError as error:
         aside = path.with_name(f".damaged-{key}-{uuid.uuid4().hex[:8]}")
         with suppress(FileNotFoundError):  # another sweep got there first
             path.rename(aside)
         warnings.warn(f"{error} It is moved to {aside.name} and redone.", RuntimeWarning, 2)
         return None
-    run.complete_metrics(data)
-    return run
 
 
 def save(plan: PlannedRun, trained: Trained, data: Dataset, fingerprint: str) -> Run:
-    """Write a finished run beside the store, and rename it into place."""
+    """Write a finished run beside the store, check it, and rename it into place."""
     recipe, subset, schema = plan.job.recipe, plan.job.subset, Schema.of(data)
     frozen = recipe.backbone is not None and not recipe.finetune
     contents = {}
     if trained.predictions is not None:
         own = {k: v for k, v in trained.state.items() if not (frozen and k.startswith("backbone."))}
-        outputs = {k: v for k, v in trained.predictions._asdict().items() if v is not None}
         contents[layout.WEIGHTS] = safetensors.torch.save(own)
-        contents[layout.PREDICTIONS] = safetensors.torch.save(outputs)
-    files = {name: _listing(c, hashlib.sha256(c).hexdigest()) for name, c in contents.items()}
+        contents[layout.PREDICTIONS] = _as_file(trained.predictions)
+    files = {name: _listing(content) for name, content in contents.items()}
     start = plan.start if frozen and contents else None
     if start is not None:
         files[layout.BACKBONE] = _listing(start.content, start.digest)
@@ -108,7 +106,7 @@ def save(plan: PlannedRun, trained: Trained, data: Dataset, fingerprint: str) ->
         "data": data.name,
         "source": data.source,
         "fingerprint": fingerprint,
-        "revision": REVISION,
+        "revision": REVISIONS["run"],
         "train_images": len(subset.train),
         "val_images": len(subset.val),
         "kept_epoch": trained.kept_epoch,
@@ -146,13 +144,43 @@ def save(plan: PlannedRun, trained: Trained, data: Dataset, fingerprint: str) ->
             draft.mkdir()
             for name, content in contents.items():
                 (draft / name).write_bytes(content)
-            keep(draft / layout.RECORD, record)
+            keep(draft / layout.RECORD, record, FORMAT)
             if start is not None:
                 _share(start.content, start.digest, draft / layout.BACKBONE)
+            if contents and recipe.regime != ENCODER:
+                content = _as_file(_check(Run(draft, recipe), start, data, plan.code))
+                (draft / layout.PROBE).write_bytes(content)
+                files[layout.PROBE] = _listing(content)
+                keep(draft / layout.RECORD, record, FORMAT)
     except OSError as error:
         if error.errno == errno.ENOSPC or not path.is_dir():  # else another sweep stored it first
             raise
     return Run(path, recipe)
+
+
+@torch.no_grad()
+def _check(run: Run, frozen: Pretrained | None, data: Dataset, code: Code) -> Output:
+    """Refuse a run that does not give its own predictions. Returns its outputs for the probe."""
+    model = run.rebuild(None if frozen is None else frozen.backbone.sizes)
+    backbone = model.backbone if frozen is None else frozen.backbone.eval()
+    assert backbone is not None
+    inputs: Any = (probe.first_inputs(backbone, data.test), probe.made_up(backbone))
+    if frozen is not None:
+        key = digest([frozen.cache_name, backbone.shape, code.edited, run.details["fingerprint"]])
+        inputs = _FROZEN[key] = _FROZEN.get(key) or [backbone(each) for each in inputs]
+    if not probe.gives(model, inputs[0], run.predictions):
+        raise ValueError(
+            f"{run.recipe.name} does not give its own predictions once it is rebuilt from its "
+            "weights, so the run is not stored. Most likely it changes a plain attribute in "
+            "training: keep that in a buffer (self.register_buffer in __init__). Or in evaluation "
+            "mode it draws at random, or depends on the other images of a batch."
+        )
+    return probe.outputs(model, inputs[1])
+
+
+def _as_file(output: Output) -> bytes:
+    parts = {name: part for name, part in output._asdict().items() if part is not None}
+    return safetensors.torch.save({name: part.contiguous().clone() for name, part in parts.items()})
 
 
 def _to_rebuild(plan: PlannedRun, data: Dataset) -> dict[str, Any]:
@@ -163,7 +191,6 @@ def _to_rebuild(plan: PlannedRun, data: Dataset) -> dict[str, Any]:
     found = {
         "own": own,
         "declared": "model" in own and declared | {"reads": recipe.kind.reads},
-        "as_shown": recipe.bottleneck == "hard",
         "code": plan.code.hash,
         "features": data.features,
         "image_shape": backbone and list(backbone.shape),
@@ -192,8 +219,8 @@ def _share(content: bytes, sha256: str, target: Path) -> None:
         target.write_bytes(content)
 
 
-def _listing(content: bytes, sha256: str) -> dict[str, int | str]:
-    return {"bytes": len(content), "sha256": sha256}
+def _listing(content: bytes, sha256: str | None = None) -> dict[str, int | str]:
+    return {"bytes": len(content), "sha256": sha256 or hashlib.sha256(content).hexdigest()}
 
 
 def _finite(values: dict[str, float]) -> dict[str, float | None]:

@@ -1,22 +1,25 @@
-"""Hash the code that a model runs, so that an edited model never gets the old one's runs.
+"""How code enters a key: a user's by its hash, and the library's by a revision kept by hand.
 
-A class is followed into its methods, and a function into the values and definitions that it names,
-as far as they are the user's own or in ``hcbm.models``. Comments and docstrings play no part.
-
-The library's own code adds nothing to a key, but what a user has patched into it does.
+A user's class is followed into its methods, and a function into the values and definitions that it
+names. Comments and docstrings play no part. The library's models are only searched for functions
+and classes that a user has patched into them.
 """
 
 import argparse
 import ast
 import dis
+import hashlib
+import inspect
 import linecache
+import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Enum
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from numbers import Number
 from pathlib import Path, PurePath
@@ -29,24 +32,61 @@ from torch import Tensor, nn
 
 from hcbm.support.files import digest, tensor_digest
 
+# Raise one when a change to the library alters such results. Tests of pinned numbers show when.
+REVISIONS = {"run": 1, "attack": 1, "measure": 1}
 LIBRARY = "hcbm.models."
 PLAIN = (type(None), Number, str, bytes, range, slice, PurePath, Enum, torch.dtype, np.generic)
 _HOOKS = [name for name, part in vars(nn.Module()).items() if "hook" in name and part is not None]
 # Where methods, partial functions and decorators keep what they stand for.
 _WRAPPED = ("__name__", "__wrapped__", "__func__", "__self__", "func", "args", "keywords")
+_OPENED: ContextVar[set[Any]] = ContextVar("opened")
 
 
 @dataclass(frozen=True)
 class Code:
-    """How some classes and modules differ from the released library."""
+    """The part that a user's code has in some classes and modules."""
 
     own: list[str]  # a hash for each that is the user's
-    edited: dict[str, str]  # the user's definitions that stand in the library's place
+    edited: dict[str, str]  # by place, a hash of each patch to the library
     modules: frozenset[str]  # the user's Python modules that they reach
 
     @property
     def hash(self) -> str | None:
         return digest([self.own, self.edited]) if self.own or self.edited else None
+
+    def with_inputs(self, build: Callable[[int], nn.Module]) -> "Code":
+        """With what a user's model takes from outside its code. ``build`` makes it from a seed.
+
+        That is each file that it opens. Readers in Rust or C go unseen, so it is also each tensor
+        that looks loaded: one of many fractions, which no seed changes.
+        """
+        first, opened = build(0), set[Any]()
+        if type(first).__module__.startswith("hcbm."):
+            return self
+        _watch_files()
+        token = _OPENED.set(opened)  # the first build has done any imports
+        try:
+            second = build(1).state_dict()
+        finally:
+            _OPENED.reset(token)
+        files = [path for path in map(Path, opened) if path.is_file() and path.stat().st_size]
+        found = [hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.suffix != ".py"]
+        for name, value in first.state_dict().items():
+            fixed = torch.is_floating_point(value) and torch.equal(value, second[name])
+            if fixed and not name.startswith("backbone.") and len(value.frac().unique()) > 2:
+                found.append(digest([name, tensor_digest(value)]))
+        return replace(self, own=self.own + sorted(found))
+
+
+@cache
+def _watch_files() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and (opened := _OPENED.get(None)) is not None:
+            path, _, flags = arguments
+            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
+                opened.add(os.fsdecode(path))
+
+    sys.addaudithook(note)
 
 
 def code_of(*roots: type | nn.Module) -> Code:
@@ -66,7 +106,6 @@ def state_of(module: nn.Module) -> str:
 class _Reader:
     def __init__(self, roots: tuple[Any, ...]) -> None:
         self.patches: dict[str, str] = {}
-        self._in_library = False
         self.modules: set[str] = set()
         self._seen: dict[int, Any] = {}
         self._alive: list[Any] = []  # so that no id is used twice
@@ -107,11 +146,15 @@ class _Reader:
     def _contents(self, value: Any) -> list[Any]:
         if isinstance(value, dict | list | tuple):
             return list(value.items() if isinstance(value, dict) else value)
+        if isinstance(value, torch.jit.ScriptModule):  # whose code and weights Python cannot see
+            return [hashlib.sha256(value.save_to_buffer()).hexdigest()]
         if isinstance(value, nn.Module):  # without its mode, and its hooks' serial numbers
             own = {name: part for name, part in vars(value).items() if name != "training"}
             hooks = [own.pop(name) for name in _HOOKS if name in own]
             return [*own.items(), *(list(each.values()) for each in hooks)]
-        if isinstance(value, SimpleNamespace | argparse.Namespace) or self._follows(type(value)):
+        module = str(type(value).__module__)
+        followed = module.startswith(LIBRARY) or self._follows(module)
+        if followed or isinstance(value, SimpleNamespace | argparse.Namespace):
             return [object.__getstate__(value)]
         if isinstance(value, property):
             return [value.fget]
@@ -120,31 +163,36 @@ class _Reader:
         return [getattr(value, name, None) for name in _WRAPPED]
 
     def _definition(self, value: type | FunctionType) -> Any:
-        if not self._follows(value):
+        if self._is_users(value):
+            self.modules.add(value.__module__)
+            return digest(self._class(value) if isinstance(value, type) else self._function(value))
+        if not str(value.__module__).startswith(LIBRARY):
             return f"{str(value.__module__).partition('.')[0]}.{value.__qualname__}"
-        patched, ours = self._in_library, str(value.__module__).startswith(LIBRARY)
-        self._in_library = ours
-        body = digest(self._class(value) if isinstance(value, type) else self._function(value))
-        self._in_library = patched
-        if ours:
-            return value.__qualname__
-        self.modules.add(value.__module__)
-        if patched:
-            self.patches[value.__qualname__] = body
-        return body
+        self._find_patches(value)
+        return value.__qualname__
+
+    def _find_patches(self, value: type | FunctionType) -> None:
+        if isinstance(value, type):
+            parts = _members(value) | {base.__qualname__: base for base in value.__bases__}
+        else:
+            function = inspect.unwrap(value)
+            parts = {name: function.__globals__.get(name) for name in _names(function.__code__)[0]}
+        for name, part in sorted(parts.items()):
+            for wrapper in ("__func__", "fget", "func"):
+                part = getattr(part, wrapper, part) if not isinstance(part, ModuleType) else None
+            if isinstance(part, type | FunctionType):
+                described = self.describe(parts[name])
+                if self._is_users(part):
+                    self.patches[f"{value.__qualname__}.{name}"] = digest(described)
+
+    def _is_users(self, value: type | FunctionType) -> bool:
+        module = str(value.__module__)
+        if module.startswith(LIBRARY):  # functools.wraps gives a patch the library's name
+            module = getattr(value, "__globals__", {}).get("__name__", module)
+        return self._follows(module)
 
     def _class(self, kind: type) -> list[Any]:
-        def counts(name: str, member: Any) -> bool:
-            """Not what Python adds to a class, which varies with its version."""
-            code = getattr(member, "__code__", None)
-            if issubclass(kind, tuple) or (is_dataclass(kind) and name.startswith("__")):
-                written = code and code.co_qualname == f"{kind.__qualname__}.{name}"
-                return bool(written) or name in ("_fields", "_field_defaults")
-            if name.startswith("__"):
-                return code is not None and "annotate" not in name
-            return name not in ("label", "_abc_impl")
-
-        members = sorted(item for item in vars(kind).items() if counts(*item))
+        members = sorted(_members(kind).items())
         factories = [f.default_factory for f in fields(kind)] if is_dataclass(kind) else []
         return self.describe([kind.__bases__, members, list(filter(callable, factories))])
 
@@ -157,23 +205,39 @@ class _Reader:
         names, attributes = _names(code)
         used = [scope[name] for name in sorted(names) if name in scope]
         for value in used:  # which grows, as config.sizes.WIDTH is followed through its modules
-            if isinstance(value, ModuleType) and self._follows(value):
+            if isinstance(value, ModuleType) and self._follows(value.__name__):
                 self.modules.add(value.__name__)
                 inner = [vars(value)[name] for name in sorted(attributes) if name in vars(value)]
                 used += [item for item in inner if not any(item is known for known in used)]
         defaults = function.__defaults__, function.__kwdefaults__, vars(function)
         return [_text(code), self.describe([defaults, used])]
 
-    def _follows(self, value: Any) -> bool:
-        name = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
+    def _follows(self, name: str) -> bool:
+        """Whether the module of this name is the user's."""
         package = name.partition(".")[0]
         if package == "hcbm" or package in sys.stdlib_module_names:
-            return name.startswith(LIBRARY)
+            return False
         folders = Path(getattr(sys.modules.get(name), "__file__", None) or "").parts
         installed = {Path(sysconfig.get_path("purelib")).name, "dist-packages"} & set(folders)
         return package in self._packages or not (installed or package == "torch")
 
 
+def _members(kind: type) -> dict[str, Any]:
+    """Without what Python adds to a class, which varies with its version."""
+
+    def counts(name: str, member: Any) -> bool:
+        code = getattr(member, "__code__", None)
+        if issubclass(kind, tuple) or (is_dataclass(kind) and name.startswith("__")):
+            written = code and code.co_qualname == f"{kind.__qualname__}.{name}"
+            return bool(written) or name in ("_fields", "_field_defaults")
+        if name.startswith("__"):
+            return code is not None and "annotate" not in name
+        return name not in ("label", "_abc_impl")
+
+    return {name: member for name, member in vars(kind).items() if counts(name, member)}
+
+
+@lru_cache(maxsize=1024)
 def _names(code: CodeType) -> tuple[set[str], set[str]]:
     """The outside names and the attributes that code reads. A list that it adds to is a log."""
     names, attributes, logs = set(code.co_freevars), set(), set()

@@ -14,7 +14,14 @@ from typing import Any
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
 
-from hcbm.support.files import check_format, digest, tensor_digest, write_bytes, write_json
+from hcbm.support.files import (
+    check_format,
+    digest,
+    require_writable,
+    tensor_digest,
+    write_bytes,
+    write_json,
+)
 
 FORMAT = 2
 SEAL = 16  # bytes of checksum after a cached blob
@@ -27,6 +34,7 @@ class DamagedError(ValueError):
 
 def remember(path: Path, compute: Callable[[], Content]) -> Content:
     if (content := recall(path)) is None:
+        require_writable(path.parent)
         keep(path, content := compute())
     return content
 
@@ -40,15 +48,20 @@ def recall(path: Path) -> Content | None:
         return None
 
 
-def keep(path: Path, content: Content) -> None:
+def keep(path: Path, content: Content, version: int = FORMAT) -> None:
+    checksum = _checksum(path, content, version)
     if path.suffix == ".json":
-        write_json(path, {"format": FORMAT} | content | {"checksum": _checksum(path, content)})
+        write_json(path, {"format": version} | content | {"checksum": checksum})
     else:
-        about = {"format": str(FORMAT), "checksum": _checksum(path, content)}
+        about = {"format": str(version), "checksum": checksum}
         write_bytes(path, safetensors.torch.save(content, about))
 
 
-def read(path: Path, needs_checksum: bool = False) -> Content:
+def read(path: Path) -> Content:
+    return read_with_format(path, FORMAT)[0]
+
+
+def read_with_format(path: Path, newest: int, needs_checksum: bool = False) -> tuple[Content, int]:
     try:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
@@ -60,15 +73,15 @@ def read(path: Path, needs_checksum: bool = False) -> Content:
             stated, version = about.get("checksum"), int(about["format"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
         raise DamagedError(f"{path.name} is unreadable") from error
-    if stated == _checksum(path, content):
-        sound = version == FORMAT
+    if version == 1:  # in which only runs had a checksum
+        expected = digest(content | {"format": 1}) if needs_checksum else None
     else:
-        check_format(str(path), version, FORMAT)
-        first = None if path.suffix != ".json" else digest(content | {"format": 1})  # runs had one
-        sound = version == 1 and stated in ([first] if needs_checksum else [None])
-    if not sound:
+        expected = _checksum(path, content, min(version, newest))
+    if stated != expected:  # else it is only the format's number that can be damaged
+        check_format(str(path), version, newest)
+    if stated != expected or version > newest:
         raise DamagedError(f"{path.name} has changed")
-    return content
+    return content, version
 
 
 def keep_blob(path: Path, blob: bytes) -> None:
@@ -90,8 +103,8 @@ def _seal(path: Path, blob: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + blob).digest()[:SEAL]
 
 
-def _checksum(path: Path, content: Content) -> str:
+def _checksum(path: Path, content: Content, version: int) -> str:
     """It covers the name too, so that a sound file in another's place is noticed."""
     if path.suffix != ".json":
         content = {name: tensor_digest(tensor) for name, tensor in content.items()}
-    return digest([FORMAT, path.name, content])
+    return digest([version, path.name, content])

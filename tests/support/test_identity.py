@@ -1,18 +1,17 @@
 import ast
-import json
+import copy
 import runpy
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+from functools import wraps
 
 import pytest
+import safetensors.torch
 import torch
 
 import hcbm
-from hcbm.models.architectures import CBMRes
+from hcbm.models import base
+from hcbm.models.architectures import ARCHITECTURES, CBMRes
 from hcbm.models.backbone import Features, OwnBackbone
-from hcbm.support.identity import RELEASED, code_of, library_hashes
+from hcbm.support.identity import code_of, state_of
 
 SOURCE = '''
 import dataclasses, types, hcbm, torch
@@ -135,11 +134,11 @@ def test_a_class_has_one_hash_in_a_script_and_in_a_notebook(tmp_path):
 
 def test_an_edited_backbone_does_not_train_on_the_old_features(shapes, monkeypatch):
     recipe = hcbm.Recipe("cbm", backbone=torch.nn.AdaptiveAvgPool2d(1), epochs=1)
-    hcbm.fit(shapes, recipe, 5)
+    hcbm.fit(shapes, recipe, 2)
     monkeypatch.setattr(
         OwnBackbone, "extract", lambda _, x: Features(x.float().amax(dim=(2, 3)) / x.max())
     )
-    run = hcbm.fit(shapes, recipe, 5)
+    run = hcbm.fit(shapes, recipe, 2)
     torch.testing.assert_close(run.model(shapes.test.images()), run.predictions, atol=1e-4, rtol=0)
 
 
@@ -152,36 +151,92 @@ def test_a_backbones_settings_count_and_its_weights_do_not():
     assert code_of(layers[0]).hash != code_of(layers[1]).hash
 
 
-def test_the_library_is_as_released():
-    """If an edit changes no number, write the file anew, as ``identity.py`` says."""
-    assert library_hashes() == json.loads(RELEASED.read_bytes())
+def test_a_users_hash_is_what_stored_runs_were_keyed_by(tmp_path):
+    (path := tmp_path / "mine.py").write_text(SOURCE)
+    assert code_of(runpy.run_path(path)["Mine"]).hash == "4412dfee8b4fb78a3c92"
+
+
+def test_the_librarys_own_code_adds_nothing():
+    assert code_of(*ARCHITECTURES.values(), OwnBackbone).hash is None
+
+
+def test_each_patch_to_the_library_has_its_own_hash(monkeypatch):
+    def doubled(self, *arguments):
+        return 2 * arguments[0]
+
+    disguised = wraps(CBMRes.read)(lambda self, features: features)
+    patches = [
+        (CBMRes, "decide", doubled),
+        (CBMRes, "read", doubled),
+        (CBMRes, "read", disguised),
+        (CBMRes, "title", property(lambda self: "other")),
+        (hcbm.Model, "conclude", doubled),
+        (base, "Output", Rate),
+    ]
+    hashes = {None}
+    for place in patches:
+        with monkeypatch.context() as patch:
+            patch.setattr(*place)
+            hashes.add(code_of(CBMRes).hash)
+    assert len(hashes) == 1 + len(patches)
+
+
+class Rate:
+    value = 1
 
 
 def test_a_patched_built_in_model_trains_again(shapes, monkeypatch):
     recipes = [hcbm.Recipe(model, epochs=1) for model in ("cbm_res", "cbm")]
-    first, other = (hcbm.fit(shapes, recipe, 5) for recipe in recipes)
+    first, other = (hcbm.fit(shapes, recipe, 2) for recipe in recipes)
     with monkeypatch.context() as patch:
         patch.setattr(CBMRes, "decide", lambda self, concepts, side: self.readout(side))
-        second = hcbm.fit(shapes, recipes[0], 5)
+        second = hcbm.fit(shapes, recipes[0], 2)
         assert not torch.equal(first.predictions.target, second.predictions.target)
-        assert hcbm.fit(shapes, recipes[1], 5).key == other.key
-        with pytest.warns(UserWarning, match="has changed since the run"):
+        assert hcbm.fit(shapes, recipes[1], 2).key == other.key
+        with pytest.raises(ValueError, match="does not give the stored outputs"):
             _ = hcbm.load_run(first.key).model
-    assert hcbm.fit(shapes, recipes[0], 5).key == first.key
+    assert hcbm.fit(shapes, recipes[0], 2).key == first.key
 
 
-def test_an_edit_to_the_librarys_file_counts_and_a_comment_does_not(tmp_path):
-    copy = shutil.copytree(Path(hcbm.__file__).parent, tmp_path / "hcbm") / "models"
-    source = (copy / "architectures.py").read_text()
-    source = source.replace("relu() + side", "relu() - side").replace("# the trunk ends", "#\n#")
-    (copy / "architectures.py").write_text(source)
-    code = (
-        "from hcbm.support.identity import code_of; import hcbm.models.architectures as a;"
-        "print(*code_of(*a.ARCHITECTURES.values()).edited)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split() == [
-        b"CBMRes"
-    ]
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("compile_", ["script", "trace"])
+def test_torchscript_modules_differ_by_their_weights(compile_):
+    def compiled(layer):
+        example = [torch.zeros(1, 2)] * (compile_ == "trace")
+        return torch.nn.ModuleList([getattr(torch.jit, compile_)(layer, *example)])
+
+    first, second = (compiled(torch.nn.Sequential(torch.nn.Linear(2, 2))) for _ in range(2))
+    assert state_of(copy.deepcopy(first)) == state_of(copy.deepcopy(first)) != state_of(second)
+
+
+@pytest.mark.parametrize("reader", ["text", "safetensors"])
+def test_a_file_that_a_model_reads_counts_and_an_ordinary_model_keeps_its_hash(tmp_path, reader):
+    file, code = tmp_path / "prior", code_of(Rate)
+
+    class Ordinary(torch.nn.Sequential):
+        def __init__(self, seed):
+            torch.manual_seed(seed)
+            super().__init__(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+            self.register_buffer("places", torch.arange(5.0))
+            (tmp_path / "log").write_text(str(seed))
+
+    class Reading(Ordinary):
+        def __init__(self, seed):
+            super().__init__(seed)
+            if reader == "text":
+                self.prior = file.read_text()
+            else:
+                self.register_buffer("prior", safetensors.torch.load_file(file)["prior"])
+
+    def hash_with(value):
+        if reader == "text":
+            file.write_text(str(value))
+        else:
+            safetensors.torch.save_file({"prior": value / torch.arange(5.0, 9)}, file)
+        return code.with_inputs(Reading).hash
+
+    assert hash_with(1) == hash_with(1) != hash_with(2)
+    assert code.with_inputs(Ordinary) == code
 
 
 def test_a_measure_follows_weights_that_were_edited_in_memory(fitted, shapes):

@@ -1,0 +1,63 @@
+"""Does a rebuilt model give a run's stored outputs?
+
+A run may hold none of the user's images, so it keeps its outputs for a few made-up ones.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hcbm.data.dataset import Split
+from hcbm.models.backbone import Backbone, Features, ReadyFeatures, TrueConcepts
+from hcbm.models.base import Model, Output
+from hcbm.training.assembly import seeded, threads_for
+
+TEST_IMAGES = 8
+GRIDS = (2, 5, 16, 64)  # the made-up images are grids of random colours
+# Of an image's largest output. Other processors, and half-precision stages, stay far within it.
+TOLERANCE = 2e-3
+
+
+def made_up(backbone: Backbone) -> Tensor:
+    """Stored runs rely on these inputs, and NumPy promises never to change ``RandomState``."""
+    source = np.random.RandomState(0)
+    if isinstance(backbone, ReadyFeatures):
+        return torch.from_numpy(source.rand(len(GRIDS), backbone.sizes.final)).float()
+    grids = (torch.from_numpy(source.randint(256, size=(1, 3, n, n), dtype="u1")) for n in GRIDS)
+    return torch.cat([F.interpolate(grid, backbone.shape) for grid in grids]) / 255
+
+
+def first_inputs(backbone: Backbone, test: Split) -> Tensor:
+    rows = slice(TEST_IMAGES)
+    if isinstance(backbone, ReadyFeatures):
+        return test.concepts[rows] if isinstance(backbone, TrueConcepts) else test.images(rows)
+    views = [backbone.view(test.pixels[row]) for row in range(len(test))[rows]]
+    return torch.stack(views).movedim(-1, 1) / 255
+
+
+@torch.no_grad()
+def outputs(model: Model, inputs: Tensor | Features, concepts: Tensor | None = None) -> Output:
+    """The head decides from any given ``concepts``, so that rounding cannot flip a hard one."""
+    with seeded(0), threads_for(model):
+        logits, side = model.encode(inputs)
+        return Output(model.classify(logits if concepts is None else concepts, side), logits)
+
+
+def gives(model: Model, inputs: Tensor | Features, stored: Output) -> bool:
+    """Whether the inputs give the first rows of ``stored``.
+
+    One image in eight may differ, as it may lie on a threshold inside the model.
+    """
+    count = len(inputs.final if isinstance(inputs, Features) else inputs)
+    stored = Output(*(None if part is None else part[:count] for part in stored))
+    if len(stored.target) < count:
+        return False
+    mean, deviation = model.schema.target_moments if model.schema.regression else (0, 1)
+    found, expected = (
+        torch.column_stack([(target - mean) / deviation, *[logits] * (logits is not None)])
+        for target, logits in (outputs(model, inputs, stored.concepts), stored)
+    )
+    allowed = TOLERANCE * (1 + expected.nan_to_num(0, 0, 0).abs().amax(dim=1, keepdim=True))
+    same = ((found.nan_to_num() - expected.nan_to_num()).abs() <= allowed).all(dim=1)
+    return int((~same).sum()) <= count // 8
