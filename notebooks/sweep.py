@@ -254,6 +254,7 @@ show_figure(
     "Settings chosen by validation accuracy. Paired by seed, with 95% intervals.",
     sources,
 )
+say(findings.tally(best, HYBRIDS, "standard"))
 
 # %% tags=["remove-input"]
 rows = []
