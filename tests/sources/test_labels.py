@@ -102,7 +102,12 @@ def test_checked_is_yes_and_an_incomplete_form_says_nothing(folder):
 
 def test_each_form_has_its_own_state(read):
     columns = {"a": [0, 1, 0], "one_complete": [0, 2, 2], "b": [1, 0, 0], "two_complete": [2, 1, 0]}
-    assert first(read(columns), 3) == [[-9, 1], [1, 0], [0, -9]]
+    assert first(read({"record_id": range(N)} | columns), 3) == [[-9, 1], [1, 0], [0, -9]]
+
+
+def test_a_concept_may_be_called_complete(read):
+    columns = {"a": [0, 1, 0], "complete": ["incomplete", "complete"], "rim_complete": [0, 1, 2]}
+    assert first(read(columns), 2) == [[0, 1, 0], [1, 0, 1]]
 
 
 def test_the_missing_marks_of_statistics_programs(folder):
@@ -305,6 +310,10 @@ def test_vectors_however_written(read, form):
             ["ILL-DEFINED", "OVAL", "ROUND"],
         ),
         (["Round, smooth", "Holes", "Round, smooth, Holes"], ["Holes", "Round, smooth"]),
+        (
+            ["no", "eye/ear", "a/b", "eye/ear&a/b", "cut", "cut&eye/ear"],
+            ["a/b", "cut", "eye/ear", "no"],
+        ),
         (["['a' 'b']", "['b']"], ["a", "b"]),
         (["('a', 'b')", "('b',)", "()"], ["a", "b"]),
         (["{a,b}", "{b}", "{}"], ["a", "b"]),

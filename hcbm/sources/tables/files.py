@@ -133,6 +133,8 @@ def _closed_quotes(path: Path, text: str, separator: str) -> Iterator[Row]:
 def _decode(path: Path, encoding: str | None, notes: list[str]) -> str:
     content = path.read_bytes()
     advice = "Save it as CSV UTF-8 or xlsx, give encoding=, or read it with pandas"
+    if not content:
+        return ""
     if encoding is None:
         # JSON's rule tells the forms of Unicode apart. What is none of them is from Windows.
         found = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])

@@ -8,7 +8,7 @@ from itertools import chain, compress
 
 import pandas as pd
 
-from hcbm.sources.tables.cells import ANSWERS, TICKS, YES, as_text, clean, fold, quoted, tidy, words
+from hcbm.sources.tables.cells import ANSWERS, TICKS, YES, as_text, clean, fold, quoted, tidy
 from hcbm.sources.tables.lists import parsed
 from hcbm.sources.tables.table import Table
 
@@ -16,7 +16,8 @@ VECTOR_ITEM = re.compile(r"(?i)-?\d(\.\d*)?|true|false|nan|none|null")
 MOST_GRADES = 10  # a vector with more different values is an embedding or the like
 EMPTY_BOX = ("", "-", "–", "—")
 # REDCap ends each form with its state: in words, or as 0, 1 and 2 in a raw export.
-STATES = {r"complete( \d+)?": {"incomplete", "unverified", "complete"}, r".+_complete": {*"012"}}
+STATES = {"incomplete", "unverified", "complete"}
+RAW_REDCAP = re.compile(r"record_id|redcap_\w+|\w+___\w+")
 
 
 def with_orders(table: Table, frame: pd.DataFrame) -> Table:
@@ -101,7 +102,8 @@ def _places(table: Table, column: str) -> dict[str, dict[str, str]]:
 def is_ticked(table: Table, column: str) -> bool:
     """Whether a column holds one mark, such as X or its own name, or else nothing."""
     marks = set(map(fold, table.present(column)))
-    return len(marks) == 1 and marks <= {*TICKS, fold(column)} - {"1"}
+    one_mark = len(marks) == 1 and marks <= {*TICKS, fold(column)}
+    return one_mark and not set(EMPTY_BOX).isdisjoint(table.columns[column])
 
 
 def with_ticks(table: Table, columns: Sequence[str], binary: Sequence[str]) -> Table:
@@ -127,11 +129,14 @@ def with_ticks(table: Table, columns: Sequence[str], binary: Sequence[str]) -> T
 
 
 def is_form_state(table: Table, column: str) -> bool:
-    for name, states in STATES.items():
-        if re.fullmatch(name, fold(column)) or re.fullmatch(name, words(column)):
-            found = set(map(fold, table.present(column)))
-            return found <= states and bool(found & {"complete", "2"})
-    return False
+    name = fold(column)
+    if name.startswith("complete?"):
+        states = STATES
+    elif name.endswith("_complete") and any(map(RAW_REDCAP.fullmatch, table.columns)):
+        states = {"0", "1", "2"}
+    else:
+        return False
+    return set(map(fold, table.present(column))) <= states
 
 
 def without_unfinished(table: Table, columns: Sequence[str]) -> Table:
@@ -142,6 +147,7 @@ def without_unfinished(table: Table, columns: Sequence[str]) -> Table:
             form.append(column)
         elif column not in skipped and is_form_state(table, column):
             undone = [fold(state) in ("incomplete", "0") for state in states]
+            form = [] if all(undone) else form  # nobody set the state, so it says nothing
             for name in form:
                 pairs = zip(table.columns[name], undone, strict=True)
                 rewritten[name] = ["" if blank else cell for cell, blank in pairs]

@@ -45,7 +45,11 @@ def listed_values(cells: Collection[str], asked: bool = False) -> dict[str, list
         bands = (len(v) == 1 or (len(v) == 2 and all_numbers(v)) for v in lists.values())
         plain = not asked and not any(map(WRITTEN_LIST.fullmatch, cells))
         return {} if plain and all(bands) else lists  # as in [0, 10] and [10-20]
-    marks = [mark for mark in (*SURE, *LIKELY) if _divides(mark, cells)]
+    # The mark that leaves the fewest values comes first. Another must divide what that leaves.
+    marks, parts = [], set(cells)
+    for mark in sorted((*SURE, *LIKELY), key=lambda mark: len(_parts(mark, cells))):
+        if _divides(mark, parts):
+            marks, parts = [*marks, mark], _parts(mark, parts)
     marks = marks or [mark for mark in DOUBTFUL if _divides(mark, cells)][:1]
     if asked and not marks:
         text = "".join(cells)
@@ -54,7 +58,7 @@ def listed_values(cells: Collection[str], asked: bool = False) -> dict[str, list
     if not marks:
         return {}
     # In 'rough - lobed&frayed', the start belongs to the whole list and not to its first value.
-    parts = {part for cell in cells for part in _split("|".join(marks), cell)}
+    parts = _parts("|".join(marks), cells)
     if any(part.partition(" - ")[2] in parts for part in parts):
         marks.append(" - ")
     return _divided("|".join(marks), cells)
@@ -81,6 +85,10 @@ def _items(cell: str) -> list[str]:
 def _split(mark: str, cell: str) -> list[str]:
     parts = re.split(f"(?:{mark}){NOT_IN_BRACKETS}", cell)
     return [part.strip() for part in parts if part.strip()]
+
+
+def _parts(mark: str, cells: Collection[str]) -> set[str]:
+    return {part for cell in cells for part in _split(mark, cell)}
 
 
 def _divided(mark: str, cells: Collection[str]) -> dict[str, list[str]]:
