@@ -1,7 +1,82 @@
 """Keep the test set's copies and subjects out of the other splits."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
 from hcbm.data.dataset import Dataset
+from hcbm.data.likeness import compare, thumbnails
+
+Numbers = NDArray[np.int64]
+TOGETHER = "Kept together:"  # begins a reader's note on what made its groups
+NOTABLE = 0.01  # of the training and validation images: to lose more draws a warning
+
+
+def numbered(names: Sequence[str]) -> Numbers:
+    """One number for the rows that have one name. A row with a blank has a number to itself."""
+    cells = np.asarray(names, dtype=object)
+    return np.where(cells == "", len(cells) + np.arange(len(cells)), pd.factorize(cells)[0])
+
+
+def linked(*keys: Numbers, pairs: ArrayLike = ()) -> Numbers:
+    """A number for each set of rows that shared keys, or pairs of rows, join together."""
+    total, edges = len(keys[0]), [np.asarray(pairs, dtype=np.int64).reshape(-1, 2).T]
+    for key in keys:
+        _, first, own = np.unique(key, return_index=True, return_inverse=True)
+        edges.append(np.stack([np.arange(total), first[own]]))
+    rows, others = np.concatenate(edges, axis=1)
+    graph = coo_array((np.ones(len(rows)), (rows, others)), shape=(total, total))
+    return connected_components(graph, directed=False)[1].astype(np.int64)
 
 
 def without_overlap(data: Dataset) -> Dataset:
-    return data
+    """The same test set, and of the other images those that share nothing with it."""
+    sets = np.split(_sets(data), np.cumsum([len(data.train), len(data.val)]))
+    train, val = (torch.from_numpy(~np.isin(own, sets[2])) for own in sets[:2])
+    notes, warnings = list(data.notes), list(data.warnings)
+    if shared := np.isin(sets[1][val.numpy()], sets[0]).sum():
+        notes.append(f"Validation images with a copy or a subject in training: {shared:,}.")
+    if train.all() and val.all():
+        return replace(data, notes=notes)
+
+    lost = int((~train).sum()), int((~val).sum())
+    found = (
+        f"{lost[0]:,} of {len(train):,} training and {lost[1]:,} of {len(val):,} validation images "
+        "are copies of test images, or show their subjects"
+    )
+    splits: dict[str, Any] = {"train": data.train.take(train.nonzero()[:, 0])}
+    splits["val"] = data.val.take(val.nonzero()[:, 0])
+    empty = [f"the {name} split" for name, split in splits.items() if not len(split)]
+    if not data.regression:
+        gone = set(data.train.targets.tolist()) - set(splits["train"].targets.tolist())
+        empty += [f"training on the class {data.class_names[target]!r}" for target in sorted(gone)]
+    causes = "".join(f" {note}" for note in notes if note.startswith(TOGETHER))
+    if empty:
+        raise ValueError(
+            f"{found}. Without them no image is left for {empty[0]}.{causes} Give a test set of "
+            'other images and subjects, or overlap="keep" to accept scores that are too high.'
+        )
+    message = f'{found}, so they are left out. To compare with a paper, give overlap="keep".'
+    notes.append(message)
+    if sum(lost) > NOTABLE * (len(train) + len(val)):
+        warnings.append(message + causes)
+    return replace(data, **splits, notes=notes, warnings=warnings)
+
+
+def _sets(data: Dataset) -> Numbers:
+    """A reader that gives groups has judged the near-copies already."""
+    splits = data.splits.values()
+    digests = [digest for split in splits for digest in split.digests()]
+    if all(split.groups for split in splits):
+        return linked(numbered(digests), numbered([g for s in splits for g in s.groups or ()]))
+    if data.features is not None:
+        return numbered(digests)
+    small = torch.cat([thumbnails(split.pixels) for split in splits])
+    return linked(numbered(digests), pairs=compare(small, digests).copies)

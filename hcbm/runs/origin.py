@@ -1,31 +1,62 @@
 """The data that a stored run was trained on: recognise it, or find it again."""
 
 import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import pandas as pd
 
 from hcbm.data.dataset import Dataset
-from hcbm.sources.load import load, reopen
+from hcbm.data.decoding import REREAD
+from hcbm.data.schema import Schema
+from hcbm.sources.load import CALLS, load, read, reopen
 from hcbm.store.run import Run
+
+_READ_AGAIN: WeakKeyDictionary[Dataset, Dataset] = WeakKeyDictionary()
 
 
 def check_data(run: Run, data: Dataset) -> Dataset:
     """The data to measure the run on: ``data``, as the run read it."""
     if not isinstance(run, Run) or not isinstance(data, Dataset):
         raise TypeError(f"Give a run and its data set, not {run!r:.60} and {data!r:.60}.")
-    if data.fingerprint() == run.details["fingerprint"]:
+    fingerprint, source = data.fingerprint(), run.details.get("source") or {}
+    if fingerprint == run.details["fingerprint"]:
         return data
-    if not _redrawn(data, run.details.get("source") or {}):
-        raise ValueError(
-            f"The run {run.key} was trained on {run.details['data']}, whose images, labels or "
-            "splits differ from these."
+    if _redrawn(data, source):
+        message = (
+            f"{data.name} was generated with the run's settings, but is not exactly its data. That "
+            "was drawn on another processor, which can round a few pixels differently."
         )
-    message = (
-        f"{data.name} was generated with the run's settings, but is not exactly its data. That was "
-        "drawn on another processor, which can round a few pixels differently."
-    )
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return data
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return data
+    call = CALLS.get(data)
+    if not (call and call.fingerprint == fingerprint and _predates_checks(source)):
+        raise _differs(run, data)
+    if data not in _READ_AGAIN or _READ_AGAIN[data].fingerprint() != run.details["fingerprint"]:
+        again = _as_it_was_read(run, call.path, call.options)
+        _READ_AGAIN[data] = replace(again, symmetry=data.symmetry)
+    return _READ_AGAIN[data]
+
+
+def data_of(run: Run, path: str | Path | None = None, **options: Any) -> Dataset:
+    """A run's data, made or read again as it was. ``path`` says where it has moved to."""
+    source = run.details.get("source") or {}
+    trained_on = f"The run {run.key} was trained on {run.details['data']}"
+    if path is None and not source:
+        raise ValueError(f"{trained_on}, and does not say where that is. Give the data.")
+    options = source.get("options", {}) | options
+    try:
+        if "load" in source and _predates_checks(source):
+            return _as_it_was_read(run, Path(path or source["load"]).expanduser(), options)
+        return reopen(source) if path is None else load(path, **options)
+    except FileNotFoundError as error:
+        if path is not None:
+            raise
+        raise ValueError(f"{trained_on}, but {error.strerror} Give the data.") from error
 
 
 def _redrawn(data: Dataset, source: dict[str, Any]) -> bool:
@@ -37,15 +68,48 @@ def _redrawn(data: Dataset, source: dict[str, Any]) -> bool:
     return same_call and data.fingerprint() == reopen(own).fingerprint()
 
 
-def data_of(run: Run, path: str | Path | None = None, **options: Any) -> Dataset:
-    """A run's data, made or read again as it was. ``path`` says where it has moved to."""
-    source = run.details.get("source")
-    if path is not None:
-        return load(path, **(source or {}).get("options", {}) | options)
-    trained_on = f"The run {run.key} was trained on {run.details['data']}"
-    if source is None:
-        raise ValueError(f"{trained_on}, and does not say where that is. Give the data.")
-    try:
-        return reopen(source)
-    except FileNotFoundError as error:
-        raise ValueError(f"{trained_on}, but {error.strerror} Give the data.") from error
+def _predates_checks(source: Mapping[str, Any]) -> bool:
+    """``load`` has recorded ``overlap`` ever since it has acted on subjects, copies and labels."""
+    return "overlap" not in source.get("options", {})
+
+
+def _as_it_was_read(run: Run, path: Path | pd.DataFrame, given: Mapping[str, Any]) -> Dataset:
+    """Read with one group column, with overlap kept, and if need be with the run's own labels."""
+    path, data = path if isinstance(path, pd.DataFrame) else path.absolute(), None
+    stored = (run.details.get("source") or {}).get("options", given)
+    options = {name: value for name, value in stored.items() if name != "overlap"}
+    options |= {name: given[name] for name in ("image_root",) if name in given}
+    for labels in ({}, _label_options(run.schema)):
+        with suppress(ValueError):
+            data = read(path, options | labels, release=True)
+            if data.fingerprint() == run.details["fingerprint"]:
+                return data
+    raise _differs(run, data or read(path, options, release=True))
+
+
+def _label_options(schema: Schema) -> dict[str, Any]:
+    """The options that make a table give just these classes and concepts."""
+    columns, kinds = [], dict[str, Any]()
+    for concept in schema.concepts:
+        one_level = concept.kind == "binary" and concept.levels
+        level = f": {concept.levels[-1]}" if one_level else ""
+        columns.append(column := concept.group or concept.name.removesuffix(level))
+        if concept.numeric:
+            kinds[column] = list(concept.levels) or concept.kind
+        elif concept.levels or concept.group:
+            several = concept.kind == "binary" and not concept.levels
+            kinds[column] = "multiple" if several else concept.kind
+    classes = {} if schema.regression else {"classes": schema.class_names}
+    return classes | {"concepts": list(dict.fromkeys(columns)), "kinds": kinds}
+
+
+def _differs(run: Run, data: Dataset) -> ValueError:
+    problem = "whose images, labels or splits differ from these."
+    if _predates_checks(run.details.get("source") or {}):
+        if any(REREAD in digest for split in data.splits.values() for digest in split.digests()):
+            problem += " If these are its files, its TIFFs were misread then. Train it again."
+        elif data.source or data in CALLS:
+            problem += " If these are its files, their labels were misread then. Train it again."
+        else:
+            problem += ' If it was trained with copies of test images, give overlap="keep".'
+    return ValueError(f"The run {run.key} was trained on {run.details['data']}, {problem}")

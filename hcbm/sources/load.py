@@ -3,10 +3,11 @@
 import errno
 import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 
@@ -18,9 +19,20 @@ from hcbm.sources.oai import is_oai, read_oai
 from hcbm.sources.shapes.folder import find_sets, read_shapes_folder
 from hcbm.sources.shapes.generate import concept_shapes
 from hcbm.sources.shapes.graded import graded_shapes
+from hcbm.sources.tables.cells import in_order
 from hcbm.sources.tables.options import Options
 from hcbm.sources.tables.read import read_tables
 from hcbm.support.checks import one_of
+
+
+class Call(NamedTuple):
+    path: Path | pd.DataFrame
+    options: dict[str, Any]
+    fingerprint: str
+
+
+# What gave each loaded data set, so that an old run can have the same files read in its own way.
+CALLS: WeakKeyDictionary[Dataset, Call] = WeakKeyDictionary()
 
 
 def load(
@@ -28,7 +40,7 @@ def load(
     *,
     image: str | None = None,
     target: str | Sequence[str] | None = None,
-    split: str | None = None,
+    split: str | Literal[False] | None = None,
     group: str | None = None,
     concepts: Sequence[str] | None = None,
     ignore: Sequence[str] | None = None,
@@ -57,15 +69,15 @@ def load(
         path: A CSV, TSV, JSON Lines or xlsx file, a DataFrame, a folder, or CUB's archive.
         image: The column of image paths.
         target: The column to predict, or a list of columns that each mark one class.
-        split: The column that says train, val or test.
-        group: The column, such as a patient's number, whose rows a drawn split keeps together.
+        split: The column that says train, val or test. False draws new splits over any given.
+        group: The column, such as a patient's number, whose rows belong together.
         concepts: The concept columns, in order. No other column becomes a concept.
         ignore: Columns to leave out, even one called ``split`` or ``group``.
         kinds: For any column, ``"binary"``, ``"categorical"``, ``"ordinal"``, ``"continuous"``
             or ``"multiple"``; or an ordinal column's levels, lowest first.
         missing: The values that, like a blank cell, mean that a label is missing.
         task: ``"classification"`` or ``"regression"``.
-        classes: The classes to keep.
+        classes: The classes to keep, in order.
         image_root: The folder at which image paths start; by default the table's own.
         seed: For drawing the splits that the table lacks; by default 0.
         header_row: The row, counted from 1, that names the columns.
@@ -84,19 +96,24 @@ def load(
     given = {name: value for name, value in arguments.items() if value is not None}
     one_of("overlap", overlap, OVERLAPS)
     one_of("symmetry", symmetry, SYMMETRIES)
-    if image_root is not None:
-        given["image_root"] = Path(image_root).expanduser().absolute()
-    own = {name: value for name, value in given.items() if name not in ("overlap", "symmetry")}
-    if isinstance(path, pd.DataFrame):
-        data = read_tables(path, Options.of(own))
-    else:
-        data = _read(path := Path(path).expanduser(), own)
-        options = json.loads(json.dumps(given, default=_for_json, skipkeys=True))
-        data = replace(data, source={"load": str(path.absolute()), "options": options})
-    data = checked(data, overlap, symmetry)
+    given |= {name: in_order(map(str, v)) for name, v in given.items() if isinstance(v, Set)}
+    path = path.copy() if isinstance(path, pd.DataFrame) else Path(path).expanduser().absolute()
+    data = checked(read(path, given), overlap, symmetry)
+    CALLS[data] = Call(path, given, data.fingerprint())
     for warning in data.warnings:
         warnings.warn(warning, stacklevel=2)
     return data
+
+
+def read(path: Path | pd.DataFrame, given: Mapping[str, Any], release: bool = False) -> Dataset:
+    """What a reader makes of the files, before the checks that every source gets."""
+    own = {name: value for name, value in given.items() if name not in ("overlap", "symmetry")}
+    if own.get("image_root") is not None:
+        own["image_root"] = Path(own["image_root"]).expanduser().absolute()
+    if isinstance(path, pd.DataFrame):
+        return read_tables(path, Options.of(own | {"release": release}))
+    options = json.loads(json.dumps({**given, **own}, default=_for_json, skipkeys=True))
+    return replace(_read(path, own, release), source={"load": str(path), "options": options})
 
 
 def reopen(source: Mapping[str, Any]) -> Dataset:
@@ -114,7 +131,7 @@ def _for_json(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) else str(value)
 
 
-def _read(path: Path, given: dict[str, Any]) -> Dataset:
+def _read(path: Path, given: dict[str, Any], release: bool) -> Dataset:
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, f"{path} does not exist.")
     layouts: list[Any] = [
@@ -122,9 +139,9 @@ def _read(path: Path, given: dict[str, Any]) -> Dataset:
         ("OAI", is_oai, read_oai, ()),
         ("a ConceptShapes folder", find_sets, read_shapes_folder, ()),
     ]
-    for source, found, read, allowed in layouts:
+    for source, found, reader, allowed in layouts:
         if found(path):
             if extra := [name for name in given if name not in allowed]:
                 raise ValueError(f"{extra[0]}= does not apply to {source}.")
-            return read(path, **given)
-    return read_tables(path, Options.of(given))
+            return reader(path, **given)
+    return read_tables(path, Options.of(given | {"release": release}))

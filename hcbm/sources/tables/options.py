@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Any, Final, Literal, Self
 
 from hcbm.sources.tables.cells import fold, words
 from hcbm.support.checks import listed, one_of, whole
@@ -19,7 +19,7 @@ class Options:
 
     image: str | None = None
     target: Sequence[str] = ()  # one column, or one for each class
-    split: str | None = None
+    split: str | Literal[False] | None = None
     group: str | None = None
     concepts: Sequence[str] | None = None
     ignore: Sequence[str] = ()
@@ -44,7 +44,7 @@ class Options:
         options = dict(given)
         for name, value in given.items():
             if name in ("image", "split", "group", "sheet", "encoding"):
-                options[name] = str(value)
+                options[name] = value if name == "split" and value is False else str(value)
             elif name in (*LISTS, "target"):
                 empty = isinstance(value, list | tuple) and not value and name != "classes"
                 options[name] = [] if empty else [str(item) for item in listed(name, value)]

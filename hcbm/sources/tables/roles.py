@@ -1,31 +1,47 @@
-"""Which columns hold the image, the target, the split and the group."""
+"""Which columns hold the image, the target, the split and the subjects."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import PureWindowsPath
-from typing import NamedTuple
 
 from hcbm.data.images import IMAGE_SUFFIX
-from hcbm.sources.tables.cells import fold, quoted, split_name, words
+from hcbm.sources.tables.cells import ANSWERS, fold, quoted, split_name, words
 from hcbm.sources.tables.options import TARGET_NAMES
 from hcbm.sources.tables.table import Table
 
 IMAGE_NAME = re.compile(r"(image|img|file|path|picture|photo)( ?(name|path|file|id))*s?")
 NUMBERED = r"( ?(id|no|nr|num|number))?"
 GROUP_NAME = re.compile(rf"(group|patient|subject|participant){NUMBERED}")
+INDIVIDUAL = "patient|subject|participant|donor|volunteer|individual|mrn|mouse|rat"
+# These can also head a column of kinds, counts or grades.
+THING = "person|animal|case|lesion|nodule|slide|specimen|study|exam|series|scan|video|clip|track"
+SUBJECT = f"{INDIVIDUAL}|{THING}"
+SUBJECT_NAME = re.compile(rf"(.* )?({SUBJECT})({NUMBERED}|( instance)? ?(name|code|uid))")
+IDENTIFIER = re.compile(r"(.* )?(id|uid|uuid|pid|eid)")
+FEWEST_SUBJECTS = 5  # fewer are likelier to be sites, scanners or grades
+MOST_GRADES = 10
 SPLIT_NAME = re.compile(r"(data ?|sub)?set|part(ition)?|phase|fold|usage|(.* )?split")
 
 
-class Roles(NamedTuple):
+@dataclass(frozen=True)
+class Roles:
     image: str
     target: str
     split: str | None
-    group: str | None
+    group: str | None  # the chief subject, which every row must name
+    subjects: tuple[str, ...] = ()  # any others
+    asides: tuple[str, ...] = ()  # further flags of the split, and a 'group' that names no subject
+
+    def __iter__(self) -> Iterator[str | None]:
+        """The columns that are no concepts."""
+        yield from (self.image, self.target, self.split, self.group, *self.subjects, *self.asides)
 
 
 def find_roles(table: Table) -> Roles:
     """Take the options' word, and guess the rest among the columns that are not spoken for."""
     options = table.options
-    names = {"image": options.image, "split": options.split, "group": options.group}
+    names = {"image": options.image, "split": options.split or None, "group": options.group}
     names["target"] = next(iter(options.target), None)
     given = {role: table.find(role, name) for role, name in names.items() if name is not None}
     reserved = {*table.named("ignore"), *table.named("concepts"), *table.named("kinds")}
@@ -61,11 +77,52 @@ def find_roles(table: Table) -> Roles:
             + (" It cannot be in concepts=, kinds= or ignore=." if reserved else "")
         )
     of_splits = [name for name in free if _mostly_splits(table, name)]
-    split = choose("split", called("split"), of_splits)
+    flags = [name for name in free if flagged_split(table, name) and not options.release]
+    one_file = len({file for file, _ in table.places}) == 1
+    if options.split is False:
+        split, asides = None, [*called("split"), *of_splits, *flags]
+    else:
+        split, asides = choose("split", called("split"), of_splits, flags[:one_file]), flags
     cases = called(f"case{NUMBERED}", least=3)  # with two values, it tells cases from controls
     cases = [column for column in cases if not _nearly_blank(table, column)]
-    group = choose("group", called("group", least=1), called(GROUP_NAME, least=1), cases)
-    return Roles(image, target, split, group)
+    vague, people = called("group", least=1), called(GROUP_NAME, least=1)
+    if options.release:
+        return Roles(image, target, split, choose("group", vague, people, cases))
+
+    people = [column for column in people if column not in vague]
+    subjects = people + cases + [name for name in free if _names_subjects(table, name, target)]
+    # A 'group' of a few values is an arm of a study, unless nothing else says what goes together.
+    few = [column for column in vague if len(table.present(column)) < FEWEST_SUBJECTS]
+    if subjects or split or not one_file:
+        vague, asides = [column for column in vague if column not in few], asides + few
+    group = choose("group", people[:1], vague, cases[:1])
+    others = tuple(column for column in dict.fromkeys(subjects + vague) if column != group)
+    return Roles(image, target, split, group, others, tuple(asides))
+
+
+def flagged_split(table: Table, column: str) -> str | None:
+    """The split that a yes-or-no column such as ``is_train`` marks."""
+    found = re.fullmatch(r"(?:is|in) (\w+)(?: image| img| set| split)?", words(column))
+    split = split_name(found[1]) if found else None
+    return split if split and set(map(fold, table.present(column))) <= ANSWERS else None
+
+
+def are_classes(table: Table, column: str, target: str) -> bool:
+    pairs = {pair for pair in table.pairs(column, target) if pair[0]}
+    return len(pairs) == len({cell for cell, _ in pairs}) == len({label for _, label in pairs})
+
+
+def _names_subjects(table: Table, column: str, target: str) -> bool:
+    if not (found := SUBJECT_NAME.fullmatch(words(column))):
+        return False
+    cells = set(map(fold, table.present(column)))
+    if are_classes(table, column, target) or any(re.fullmatch(r"\d*[.,]\d+", c) for c in cells):
+        return False
+    if found[3] or (re.fullmatch(INDIVIDUAL, found[2]) and not found[1]):
+        return len(cells) >= (3 if re.fullmatch(INDIVIDUAL, found[2]) else FEWEST_SUBJECTS)
+    if all(cell.isdecimal() for cell in cells):  # perhaps grades, or a count of lesions
+        return len(cells) > MOST_GRADES and (not found[1] or min(map(int, cells)) > MOST_GRADES)
+    return len(cells) >= FEWEST_SUBJECTS and all(re.search(r"\d", cell) for cell in cells)
 
 
 def holds_files(table: Table, column: str) -> bool:

@@ -1,5 +1,6 @@
 """Where the labels come from: files, a DataFrame, or the names of folders."""
 
+import re
 from itertools import zip_longest
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from hcbm.sources.tables.options import Options
 from hcbm.sources.tables.table import Table, name_columns
 
 SUFFIXES = (".csv", ".tsv", *WORKBOOKS)
-LABEL_SUFFIXES = (*SUFFIXES, ".jsonl", ".json", ".txt", ".parquet", ".mat", ".xls")
+LABEL_SUFFIXES = (*SUFFIXES, ".jsonl", ".json", ".txt", ".parquet", ".mat", ".xls", ".xml")
+ONCE_SEEN = re.compile(r"(?i)\.(jpe?g|png|tiff?|bmp|gif|webp|p[bgpn]m|jp2|npz)$")  # by old runs
 NOT_CLASSES = {"images", "imgs", "masks", "labels", "annotations", "segmentations"}
 
 
@@ -57,9 +59,11 @@ def frame_table(frame: pd.DataFrame, name: str, options: Options, notes: list[st
     return Table(name, name_columns(name, stacked), places, options, notes)
 
 
-def class_folders(path: Path, notes: list[str]) -> pd.DataFrame:
+def class_folders(path: Path, notes: list[str], release: bool = False) -> pd.DataFrame:
     """A row an image. Its class is the first level of folders that varies and is not the split."""
-    files = [file.relative_to(path) for file in find_images(path)]
+    files = [file.relative_to(path) for file in find_images(path, every=True)]
+    if release:
+        files = [file for file in files if ONCE_SEEN.search(file.name)]
     frame = pd.DataFrame({"image": [file.as_posix() for file in files]})
     for names in zip_longest(*(file.parts[:-1] for file in files), fillvalue=""):
         splits = [split_in(name) for name in set(names) - {""}]

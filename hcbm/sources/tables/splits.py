@@ -11,9 +11,12 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from hcbm.data.dataset import SPLITS
 from hcbm.data.images import ImageFiles, refuse
-from hcbm.sources.tables import leaks
-from hcbm.sources.tables.cells import fold, split_name
-from hcbm.sources.tables.roles import Roles
+from hcbm.data.overlap import TOGETHER, Numbers, numbered
+from hcbm.sources.tables import published
+from hcbm.sources.tables.cells import fold, split_name, words
+from hcbm.sources.tables.clues import column_clues, inner_paths, path_clues, without_split_folders
+from hcbm.sources.tables.roles import Roles, flagged_split
+from hcbm.sources.tables.subjects import WAY_OUT, Together
 from hcbm.sources.tables.table import Table
 from hcbm.support.seeds import stream
 
@@ -21,6 +24,8 @@ HELD_OUT = 0.2  # of the training images, for each split that is missing
 
 
 def read_splits(table: Table, column: str) -> list[str | None]:
+    if flagged_split(table, column):
+        return published.read_flags(table, column)
     names = {cell: split_name(cell) for cell in set(table.columns[column])}
     unknown = {cell for cell, name in names.items() if name is None}
     advice = (
@@ -105,21 +110,61 @@ def assign_splits(
     warnings: list[str],
 ) -> tuple[list[str], tuple[str, ...] | None]:
     """Each row's split, and its group. A row whose split is not given counts as training."""
-    splits = _splits(table, roles, given, targets, images.digests)
-    warnings += leaks.leaks(table, roles, images.paths, splits)
-    if "test" not in given:
-        warnings += leaks.unread_splits(table, roles, folder, files, images.paths)
-    return splits, None
+    options, paths = table.options, inner_paths(images.paths)
+    # To ignore a column of splits is to ask for a new draw.
+    declined = any(published.SPLIT_COLUMN.fullmatch(words(name)) for name in options.ignore)
+    if options.split is False:
+        given = ["train"] * len(table)
+    elif not (roles.split or "test" in given or declined or options.release):
+        given = (len(files) < 2 and published.split_folders(table, roles, paths)) or given
+        if "test" not in given:
+            published.refuse_unread(table, roles, folder, files)
+
+    groups = read_groups(table, roles.group, given)
+    if roles.group is not None:
+        blank = f" {groups.count(''):,} rows name no group." if "" in groups else ""
+        table.notes.append(f"The groups are in column {roles.group!r}.{blank}")
+    reasons = [f"the rows that share column {roles.group!r}{WAY_OUT}"] if roles.group else []
+    names = None
+    if not options.release:
+        together = Together(images, groups, _strata(targets, groups), np.equal(given, "test"))
+        sides = numbered(given)
+        paths = without_split_folders(paths) if sides.any() else paths
+        classes = 0 if targets.is_floating_point() else len(targets.unique())
+        together.follow(
+            [*column_clues(table, roles, sides), *path_clues(paths, sides, classes)], paths
+        )
+        names, reasons = together.names(groups, images.digests), reasons + together.reasons
+        groups = list(names) if together.reasons else groups
+    kept = f"{TOGETHER} {'; '.join(reasons)}." if reasons else ""
+    splits = complete(
+        given, _strata(targets, groups).tolist(), images.digests, groups, options.seed
+    )
+    _check(table, roles, splits, targets, images.digests, kept)
+    for name in (name for name in ("test", "val") if name not in given):
+        draw = (
+            f"about a fifth of the training images are drawn, stratified, with seed {options.seed}"
+        )
+        table.notes.append(f"No {name} split is given, so {draw}.")
+    table.notes.extend([kept] if kept else [])
+    return splits, names
 
 
-def _splits(
-    table: Table, roles: Roles, given: list[str], targets: torch.Tensor, digests: Sequence[str]
-) -> list[str]:
-    """Draw the splits that are not given, and see that the result can be trained on."""
-    groups, seed = read_groups(table, roles.group, given), table.options.seed
+def _strata(targets: torch.Tensor, groups: Sequence[str]) -> Numbers:
     amounts = targets.is_floating_point()
-    strata = quantiles(targets.tolist(), groups) if amounts else targets.tolist()
-    splits = complete(given, strata, digests, groups, seed)
+    return np.array(quantiles(targets.tolist(), groups) if amounts else targets.tolist())
+
+
+def _check(
+    table: Table,
+    roles: Roles,
+    splits: list[str],
+    targets: torch.Tensor,
+    digests: Sequence[str],
+    kept: str,
+) -> None:
+    """See that the result can be trained on."""
+    amounts = targets.is_floating_point()
     rows = pd.DataFrame({"target": targets.numpy(), "split": splits, "image": digests})
 
     trained = amounts | rows["target"].isin(rows["target"][rows["split"] == "train"])
@@ -129,21 +174,12 @@ def _splits(
         for row in rows[~trained].drop_duplicates("target").index
     ]
     refuse(problems, "Correct the label or the split, or choose some with classes=.")
-    together = f", keeping each value of {roles.group!r} together" if roles.group else ""
     if empty := [name for name in SPLITS if name not in splits]:
         raise ValueError(
-            f"{table.name} has too few different images to fill the {' and '.join(empty)} split"
-            f"{together}. Add images, or give each row's split in a column called 'split'."
-            + (f" ignore=[{roles.group!r}] lets a group be divided." if roles.group else "")
+            f"{table.name} has too few different images to fill the {' and '.join(empty)} split. "
+            f"Add images, or give each row's split in a column called 'split'. {kept}".strip()
         )
-    for name in (name for name in ("test", "val") if name not in given):
-        draw = f"about a fifth of the training images are drawn, stratified, with seed {seed}"
-        table.notes.append(f"No {name} split is given, so {draw}{together}.")
-    if roles.group is not None:
-        blank = f" {groups.count(''):,} rows name no group." if "" in groups else ""
-        table.notes.append(f"The groups are in column {roles.group!r}.{blank}")
     # Only noted, since published sets have them.
     for row in rows.index[rows["target"] != rows.groupby("image")["target"].transform("first")][:1]:
         where = table.where(row, roles.target)
         table.notes.append(f"Some identical files differ in their target, first at {where}.")
-    return splits
