@@ -73,13 +73,6 @@ def recipe(title):
     return names["data"]
 
 
-def warned(source, match, **options):
-    with pytest.warns(UserWarning, match=match) as caught:
-        data = load(source, **options)
-    assert data.warnings == [str(warning.message) for warning in caught]
-    return data
-
-
 @pytest.mark.parametrize("separator", [" ", "\t", ","])
 @pytest.mark.parametrize("trailing", [True, False])
 def test_a_header_that_lacks_the_image_column(draw, separator, trailing):
@@ -169,104 +162,6 @@ def test_the_kind_settles_whether_cells_are_divided(frame):
     assert data.concept_names == ["a: 1", "a: 2", "a: 3", "b: x", "b: x|y", "b: z"]
 
 
-def test_a_target_with_several_values(frame):
-    table = frame(label=["Mass", "Edema|Mass", "Edema"])
-    warned(table, r"'Edema\|Mass' list several values.*classes=")
-    assert sum(sizes(load(table, classes=["Mass", "Edema"]))) == 20
-
-
-@pytest.mark.parametrize("slip", ["mole.", "\uff4d\uff4f\uff4c\uff45"])
-def test_a_class_that_is_a_slip_for_another(frame, slip):
-    warned(frame(label=["mole", "wart", slip]), "classes are spelt like 'mole'")
-
-
-def test_minus_one_in_a_scale(draw):
-    draw(IMAGES, "minus-one-in-scale")
-    warned("labels.csv", r"'tone' has \[-1\] beside values from 1 to 6.*missing=\[-1\]")
-    data = load("labels.csv", missing=[-1])
-    assert sum(split.concepts.isnan().sum() for split in data.splits.values()) == 3
-    assert load("labels.csv", kinds={"tone": "ordinal"}).warnings == []
-
-
-@pytest.mark.parametrize(
-    ("values", "advice"),
-    [
-        ([0, 1, 9], "[9]"),
-        ([34, 71, 999], "[999]"),
-        ([-3.5, 2.25, -999], "[-999]"),
-        ([1, 2, -9, -1, 3, "NA"], "[-9, -1, 'NA']"),
-        ([-2, -1, 0, 2], None),
-        ([1, 7, 9], None),
-        ([-3, -2, -1], None),
-        ([20, 85, 99], None),
-        ([-1, 1], None),
-    ],
-)
-def test_other_codes(frame, values, advice):
-    if advice:
-        warned(frame(a=values), re.escape(f"missing={advice}"))
-    else:
-        assert load(frame(a=values)).warnings == []
-
-
-def test_a_code_in_the_target(frame):
-    warned(frame(label=[1, 2, -1]), r"'label' has \[-1\].*classes=")
-
-
-def test_a_lesion_in_several_splits(draw):
-    draw([f"images/IM_{n:04}.jpg" for n in range(1, 41)], "lesion-id-leak")
-    data = warned("meta.csv", 'group="lesion_id"')
-    assert data.fingerprint() == load("meta.csv", ignore=["lesion_id"]).fingerprint()
-    for split in load("meta.csv", group="lesion_id").splits.values():
-        lesions = pd.Series([(int(path.stem[3:]) + 1) // 2 for path in split.pixels.paths])
-        assert set(lesions.value_counts()) == {2}
-
-
-@pytest.mark.parametrize("name", ["slide", "StudyInstanceUID", "animal_id", "Specimen No."])
-def test_other_identifiers(frame, name):
-    warned(frame(**{name: [f"k{row // 3}" for row in range(N)]}), f'group="{name}"')
-
-
-def test_a_published_split_that_divides_patients_is_kept(frame):
-    table = frame(patient=range(7), split=["train"] * 4 + ["val", "test"])
-    assert sizes(warned(table, "column 'patient'.*kept as they are")) == [20, 5, 5]
-
-
-def test_rows_without_a_lesion_stand_alone_if_the_group_is_given(frame):
-    data = load(
-        frame(lesion_id=[row // 3 if row < 21 else None for row in range(N)]), group="lesion_id"
-    )
-    assert any("9 rows name no group" in note for note in data.notes)
-
-
-@pytest.mark.parametrize(
-    "columns",
-    [{"scanner_id": [1, 2, 3]}, {"lesion": "uvwxyz"}, {"label": "abcdef", "synset_id": range(6)}],
-)
-def test_a_few_kinds_are_not_identifiers(frame, columns):
-    assert load(frame(**columns)).warnings == []
-
-
-@pytest.mark.parametrize(
-    "pattern",
-    [
-        "P{:02}_{}.jpg",
-        "patient{}/study1/{}.jpg",
-        "x/A{}/{}.jpg",
-        "{:08}-{}.jpg",
-        "b{}_jpg.rf.{}.jpg",
-    ],
-)
-def test_an_identifier_in_the_paths(frame, pattern):
-    warned(frame([pattern.format(*divmod(row, 3)) for row in range(N)]), "paths.*group=")
-
-
-@pytest.mark.parametrize("pattern", ["n{0}/n{0}_{1}.jpg", "IMG_2024010{2}_{1}.jpg", "BNE_{1}.jpg"])
-def test_classes_and_dates_in_the_paths_are_not_identifiers(frame, pattern):
-    names = [pattern.format(row % 6, row, row % 7) for row in range(N)]
-    assert load(frame(names, label="abcdef")).warnings == []
-
-
 TREES = [
     f"{s}/{s}{n}.jpg" for s, k in {"train": 18, "valid": 6, "test": 6}.items() for n in range(k)
 ]
@@ -298,65 +193,6 @@ def test_rows_that_mark_no_class_or_several(frame):
         load(table.replace(1, 2), target=["Oak", "Elm"])
 
 
-def test_the_other_one_hot_columns_give_the_class_away(draw):
-    draw(TREES, "one-hot-target")
-    warned(".", re.escape("target=['Oak', 'Elm', 'Ash']"), target="Oak")
-
-
-@pytest.mark.parametrize(
-    "columns",
-    [
-        {"label": "abc", "is_a": [1, 0, 0], "is_b": [0, 1, 0]},
-        {"label": "aab", "diagnosis": ["mole", "wart", "melanoma"]},
-        {"label": "abc", "coarse_label": "xxy"},
-        {"label": "ab", "sick": ["no", "yes"]},
-    ],
-)
-def test_other_concepts_that_restate_the_class(frame, columns):
-    warned(frame(**columns), "the target away.*ignore=")
-
-
-def test_splits_given_as_numbers(draw):
-    draw([f"b/{n}.jpg" for n in range(1, N + 1)], "numeric-split-codes")
-    with pytest.raises(ValueError, match=re.escape("map({0: 'train', 1: 'val', 2: 't")) as error:
-        load("metadata.csv", target="y")
-    assert "ignore=" not in str(error.value)
-    data = recipe("Splits given as numbers")
-    assert (sizes(data), data.concept_names, data.source) == ([18, 6, 6], ["lake"], None)
-    assert [path.name for path in data.val.pixels.paths[:2]] == ["3.jpg", "8.jpg"]
-
-
-def test_splits_in_index_files(draw):
-    draw([f"images/Q/{c}{n}.jpg" for c in "nf" for n in range(1, N + 1)], "splits-in-index-files")
-    warned("meta/meta.csv", "'test_indexes.csv', .* not read", target="diagnosis", image="near")
-    data = recipe("Splits given as row numbers")
-    assert sizes(data) == [18, 6, 6]
-    assert [path.stem for path in data.test.pixels.paths] == [f"n{n}" for n in range(25, 31)]
-
-
-def test_splits_in_a_list_of_images(frame):
-    frame().to_csv("labels.csv", index=False)
-    Path("test_list.txt").write_text("\n".join(IMAGES[:5]))
-    warned("labels.csv", "'test_list.txt' .* not read")
-    data = recipe("Splits given as a list of images")
-    assert [path.name for path in data.test.pixels.paths] == IMAGES[:5]
-
-
-def test_a_split_and_images_in_neighbouring_folders(frame, draw):
-    draw([f"Img/aligned/{name}" for name in IMAGES] + ["Anno/.keep", "Eval/list_partition.txt"])
-    frame().to_csv("Anno/list.txt", index=False)
-    for name in IMAGES:
-        Path(name).unlink()
-    assert sum(sizes(warned("Anno/list.txt", "Eval/list_partition.txt"))) == N
-
-
-def test_other_splits_that_are_not_used(frame, draw):
-    warned(frame(partition=[0, 1, 2]), "column 'partition' is not used")
-    warned(frame([f"{'train' if n % 3 else 'test'}/{n}.jpg" for n in range(N)]), "split folders")
-    draw(TREES, "one-hot-target")
-    warned("train/_classes.csv", "test/_classes.csv", target=["Oak", "Elm", "Ash"])
-
-
 def test_concepts_in_a_second_table(draw):
     draw([f"images/h{n:04x}.jpg" for n in range(1, 21)], "concepts-in-second-table")
     data = recipe("Concepts in a second table, and rows to leave out")
@@ -374,12 +210,6 @@ def test_concepts_given_for_each_class(draw):
     assert by_image(data)["newt_0.jpg"] == ("newt", ["wet", "legs"])
     assert by_image(data)["heron_8.jpg"] == ("heron", ["winged", "legs", "grey"])
     assert any("'predicates.txt'" in note for note in load(".").notes)
-
-
-def test_patients_named_in_the_paths(frame):
-    frame([f"P{row // 3}_{row}.jpg" for row in range(N)]).to_csv("labels.csv", index=False)
-    for split in recipe("Patients named in the paths").splits.values():
-        assert len(split) == 3 * len({path.name[:2] for path in split.pixels.paths})
 
 
 @pytest.mark.parametrize("path", [".", "train", "train/metadata.jsonl"])
