@@ -1,5 +1,6 @@
 """What every data set from a user passes through, whatever its source."""
 
+import warnings
 from dataclasses import replace
 
 from hcbm.data.dataset import SYMMETRIES, Dataset
@@ -17,4 +18,7 @@ def checked(data: Dataset, overlap: str = "remove", symmetry: str | None = None)
     if one_of("overlap", overlap, OVERLAPS) == "remove":
         data = without_overlap(data)
     check_labels(data)
-    return with_one_scale(data)
+    data = with_one_scale(data)
+    for warning in data.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return data

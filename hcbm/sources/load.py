@@ -2,7 +2,6 @@
 
 import errno
 import json
-import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
@@ -100,8 +99,6 @@ def load(
     path = path.copy() if isinstance(path, pd.DataFrame) else Path(path).expanduser().absolute()
     data = checked(read(path, given), overlap, symmetry)
     CALLS[data] = Call(path, given, data.fingerprint())
-    for warning in data.warnings:
-        warnings.warn(warning, stacklevel=2)
     return data
 
 

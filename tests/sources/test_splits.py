@@ -223,7 +223,14 @@ def test_the_pixels_confirm_a_subject_that_nothing_announces(draw, place, alike)
         who, view = divmod(number, 4)
         name = f"{len(rows)}_{view}_{who * 7 % 31}.png" if place == "name" else f"{len(rows)}.png"
         save(relative(who, view) if alike else scene(number), name)
-        rows.append({"image": name, "label": who % 2, "age": 20 + who // 2, "cage": who * 7 % 31})
+        rows.append(
+            {
+                "image": name,
+                "label": (who + view // 3) % 2,
+                "age": 20 + who // 2,
+                "cage": who * 7 % 31,
+            }
+        )
     table = pd.DataFrame(rows)
     data = load(table if place == "column" else table.drop(columns="cage"), task="classification")
     if alike:  # and the age, which two subjects share, joins no more
