@@ -1,12 +1,12 @@
 """The public names. Each is imported on first use, since PyTorch alone takes seconds."""
 
-from .analysis.intervals import best_on_validation as best_on_validation
-from .analysis.intervals import paired_difference as paired_difference
-from .analysis.intervals import summarise as summarise
 from .analysis.metrics import bayes_ceiling as bayes_ceiling
 from .analysis.metrics import concept_accuracy as concept_accuracy
 from .analysis.metrics import mpo as mpo
 from .analysis.saliency import saliency as saliency
+from .analysis.summaries import best_on_validation as best_on_validation
+from .analysis.summaries import paired_difference as paired_difference
+from .analysis.summaries import summarise as summarise
 from .attacks.attack import attack as attack
 from .attacks.certify import certify as certify
 from .book.experiment import experiment as experiment

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hcbm.data.attributes import attributes, shown
+from hcbm.data import attributes
 from hcbm.models.base import Output
 
 
@@ -33,18 +33,16 @@ class Raw(NamedTuple):
 
 def leaders(model: nn.Module, logits: Tensor) -> Tensor:
     """For each level of a categorical attribute, the likeliest; for other concepts, -1."""
-    found = torch.full_like(logits, -1, dtype=torch.long)
-    for each in attributes(schema) if (schema := getattr(model, "schema", None)) else ():
-        if each.kind == "categorical":
-            columns = torch.tensor(each.columns, device=logits.device)
-            found[:, columns] = columns[logits[:, columns].argmax(dim=1, keepdim=True)]
-    return found
+    schema = getattr(model, "schema", None)
+    if schema is None:
+        return torch.full_like(logits, -1, dtype=torch.long)
+    return attributes.leaders(schema, logits)
 
 
 def explanation(model: nn.Module, logits: Tensor) -> Tensor:
     """All that a reader is shown. A network with no schema has only yes-or-no concepts."""
     schema = getattr(model, "schema", None)
-    return logits > 0 if schema is None else shown(schema, logits) > 0
+    return logits > 0 if schema is None else attributes.shown(schema, logits) > 0
 
 
 @torch.no_grad()

@@ -1,12 +1,83 @@
 """What a model must know about a data set's labels."""
 
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hcbm.data.dataset import Concept, Dataset
+from hcbm.data.levels import EACH_ITS_OWN, Scale
+from hcbm.support.checks import number, one_of
+
+YES_NO = {"no": 0, "yes": 1, "false": 0, "true": 1, "absent": 0, "present": 1, "0": 0, "1": 1}
+NONE = "none"  # what an attribute shows if it can have several values, and has none
+WIDEST = 6  # standard deviations that a number may lie from its mean, where no range was stored
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """One labelled property, such as a column of the user's table, and the concepts that hold it.
+
+    A ``categorical`` attribute has exactly one of its levels, and a ``multiple`` one has any number
+    of them. Each level is then a yes-or-no concept. The other kinds are single concepts.
+    """
+
+    name: str
+    kind: str
+    columns: list[int]
+    levels: tuple[str, ...]
+    limits: tuple[float, float] | None = None  # of a number that has no levels
+
+    def words(self, shown: Tensor) -> list[Any]:
+        """Its value in each row of ``shown`` labels: levels' names, 0 or 1, or a number."""
+        values = shown[:, self.columns]
+        if self.kind == "multiple":
+            present = ([self.levels[i] for i in row.nonzero()[:, 0].tolist()] for row in values)
+            return ["; ".join(levels) or NONE for levels in present]
+        numbers = (values.argmax(dim=1) if self.kind == "categorical" else values[:, 0]).tolist()
+        if self.levels:
+            return [self.levels[round(value)] for value in numbers]
+        return [int(value) if self.kind == "binary" else round(value, 4) for value in numbers]
+
+    def confidence(self, logits: Tensor) -> float:
+        """The probability of what one image's logits show. A number has none."""
+        own = logits[self.columns].double()
+        if self.kind == "categorical":
+            return float(own.sigmoid().max() / own.sigmoid().sum())
+        return (
+            float(own.abs().sigmoid().prod()) if self.kind in ("binary", "multiple") else math.nan
+        )
+
+    def labels(self, word: Any) -> Tensor:
+        """The labels of its columns, for a value as a user writes it."""
+        if self.kind == "multiple":
+            words = list(word) if isinstance(word, list | tuple | set) else str(word).split(";")
+            words = [] if words == [NONE] and NONE not in self.levels else words
+            chosen = [self._place(each) for each in words]
+            return torch.tensor([float(place in chosen) for place in range(len(self.columns))])
+        if self.kind == "categorical":
+            return torch.eye(len(self.columns))[self._place(word)]
+        if self.limits is None:
+            return torch.tensor([float(self._place(word))])
+        with suppress(TypeError, ValueError):
+            word = float(word)
+        if (value := number(repr(self.name), word, *self.limits)) % 1 and self.kind == "ordinal":
+            raise ValueError(f"{self.name!r} must be a whole number, not {value:g}.")
+        return torch.tensor([value])
+
+    def _place(self, word: Any) -> int:
+        text = str(word).strip()
+        places = {level.casefold(): place for place, level in enumerate(self.levels)}
+        if text in self.levels or text.casefold() in places:
+            return self.levels.index(text) if text in self.levels else places[text.casefold()]
+        if self.kind == "binary" and set(places) <= set(YES_NO):
+            return YES_NO[one_of(repr(self.name), text.casefold().removesuffix(".0"), YES_NO)]
+        return self.levels.index(one_of(repr(self.name), text, self.levels))
 
 
 @dataclass(frozen=True)
@@ -17,6 +88,9 @@ class Schema:
     concepts: list[Concept]
     concept_moments: list[tuple[float, float]]  # mean and standard deviation
     target_moments: tuple[float, float]
+    concept_ranges: list[tuple[float, float]] | None = None  # the lowest and the highest label
+    uneven: bool = False
+    scale: Scale = field(default=None, compare=False)  # black and white, in deep and float images
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
@@ -25,6 +99,9 @@ class Schema:
             list(data.concepts),
             [_moments(column) for column in data.train.concepts.T],
             _moments(data.train.targets.float()),
+            _ranges(torch.cat([split.concepts for split in data.splits.values()])),
+            data.uneven,
+            data.scale,
         )
 
     @classmethod
@@ -34,6 +111,9 @@ class Schema:
             [Concept(**c | {"levels": tuple(c.get("levels", ()))}) for c in stored["concepts"]],
             [tuple(pair) for pair in stored["concept_moments"]],
             tuple(stored["target_moments"]),
+            [tuple(pair) for pair in stored.get("concept_ranges") or []] or None,
+            stored.get("uneven", False),
+            None if (scale := stored.get("scale", EACH_ITS_OWN)) is None else tuple(scale),
         )
 
     @property
@@ -43,6 +123,11 @@ class Schema:
     @property
     def metric(self) -> str:
         return "rmse" if self.regression else "accuracy"
+
+    @property
+    def score(self) -> str:
+        """The metric to judge by. With uneven classes, plain accuracy would hide a rare one."""
+        return "balanced_accuracy" if self.uneven else self.metric
 
     @property
     def outputs(self) -> int:
@@ -57,19 +142,60 @@ class Schema:
     def means(self) -> Tensor:
         return torch.tensor([mean for mean, _ in self.concept_moments])
 
+    @cached_property
+    def attributes(self) -> list[Attribute]:
+        """Concepts that share a group are one attribute, and any other is one by itself."""
+        groups = defaultdict(list)
+        for column, concept in enumerate(self.concepts):
+            groups[concept.group or concept.name].append(column)
+        return [self._attribute(name, columns) for name, columns in groups.items()]
+
+    @cached_property
+    def choices(self) -> list[list[list[int]]]:
+        """The categorical attributes' columns, gathered by their number of levels."""
+        alike = defaultdict(list)
+        for each in self.attributes:
+            if each.kind == "categorical":
+                alike[len(each.columns)].append(each.columns)
+        return list(alike.values())
+
     @property
     def groups(self) -> dict[str, list[int]]:
-        """The columns of each attribute. A concept with no group is an attribute by itself."""
-        groups: dict[str, list[int]] = {}
-        for column, concept in enumerate(self.concepts):
-            groups.setdefault(concept.group or concept.name, []).append(column)
-        return groups
+        """The columns of each attribute, by its name."""
+        return {each.name: each.columns for each in self.attributes}
 
     @property
     def members(self) -> Tensor:
         """The same, as attributes x k booleans."""
-        single = torch.eye(len(self.concepts), dtype=torch.bool)
-        return torch.stack([single[columns].any(dim=0) for columns in self.groups.values()])
+        members = torch.zeros(len(self.attributes), len(self.concepts), dtype=torch.bool)
+        for row, each in zip(members, self.attributes, strict=True):
+            row[each.columns] = True
+        return members
+
+    def find(self, name: str, what: str = "An attribute") -> Attribute:
+        """The attribute with this name; or a yes-or-no concept with it, taken by itself."""
+        known = {each.name: each for each in self.attributes}
+        for column, concept in enumerate(self.concepts):
+            if concept.kind == "binary":
+                known.setdefault(concept.name, Attribute(concept.name, "binary", [column], ()))
+        return known[one_of(what, name, known)]
+
+    def _attribute(self, name: str, columns: list[int]) -> Attribute:
+        first = self.concepts[columns[0]]
+        if first.group is not None and not first.numeric and not first.levels:
+            levels = tuple(self.concepts[c].name.removeprefix(f"{name}: ") for c in columns)
+            kind = "categorical" if first.kind == "categorical" else "multiple"
+            return Attribute(name, kind, columns, levels)
+        if first.levels or not first.numeric:  # two levels are one concept, like "veil: present"
+            name = name.removesuffix(f": {first.levels[-1]}" if first.levels else "")
+            return Attribute(name, first.kind, columns, first.levels)
+        mean, deviation = self.concept_moments[columns[0]]
+        low, high = mean - WIDEST * deviation, mean + WIDEST * deviation
+        if self.concept_ranges is not None:
+            low, high = self.concept_ranges[columns[0]]
+            room = (high - low) / 2 * (first.kind == "continuous")  # a new image may set a record
+            low, high = low - room if low < 0 else max(0, low - room), high + room
+        return Attribute(name, first.kind, columns, (), (low, high))
 
     def scaling(self) -> tuple[Tensor, Tensor]:
         """The shift and scale that turn numeric concepts into standard scores, and leave others."""
@@ -85,6 +211,12 @@ class Schema:
         """A column of standard scores in the target's own units."""
         mean, deviation = self.target_moments
         return scores.squeeze(-1) * deviation + mean
+
+
+def _ranges(labels: Tensor) -> list[tuple[float, float]]:
+    known = ~labels.isnan()
+    ends = labels.where(known, math.inf).amin(dim=0), labels.where(known, -math.inf).amax(dim=0)
+    return [(low, high) for low, high in torch.stack(ends, dim=1).nan_to_num(0, 0, 0).tolist()]
 
 
 def _moments(values: Tensor) -> tuple[float, float]:

@@ -58,15 +58,25 @@ class Bottleneck(nn.Module):
 def true_logits(bottleneck: Bottleneck, labels: Tensor, logits: Tensor, usual: Tensor) -> Tensor:
     """What makes the bottleneck pass on the true concepts. A missing label keeps its ``logits``.
 
-    A logit bottleneck cannot pass on a certain yes or no. It gets the concept's 95th or 5th
-    percentile over the ``usual`` logits, those of the training images, as Koh et al. do.
+    A logit bottleneck cannot pass on a certain yes or no, so it gets a logit that is strong among
+    the ``usual`` ones, those of the training images.
     """
     no, yes = logits.new_tensor([-CERTAIN, CERTAIN])
     if bottleneck.kind == "logit":
-        no, yes = usual.quantile(usual.new_tensor([0.05, 0.95]), dim=0)
+        no, yes = -strong_yes(-usual), strong_yes(usual)
     binary = torch.where(labels == 1, yes, no)
     truth = torch.where(bottleneck.numeric, bottleneck.schema.standardise(labels), binary)
     return torch.where(labels.isnan(), logits, truth)
+
+
+def strong_yes(usual: Tensor) -> Tensor:
+    """Each concept's 95th percentile, as in Koh et al., or its median yes if that is higher.
+
+    A rare concept's 95th percentile says no. One that never says yes mirrors its median no.
+    """
+    median = usual.where(usual > 0, torch.nan).nanmedian(dim=0).values
+    median = torch.where(median.isnan(), -usual.median(dim=0).values, median)
+    return usual.quantile(0.95, dim=0).maximum(median).clamp(min=1e-3)
 
 
 class Readout(nn.Linear):

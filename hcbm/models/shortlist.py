@@ -1,5 +1,7 @@
 """The short list: the classes that an image's shown concepts allow. N images, p classes."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,8 @@ STEPS, STEP_SIZE, BLENDS, FURTHEST = 300, 512, 16_384, 0.6
 REACHES = (0.0, *(2 ** (quarter / 4) for quarter in range(-12, 24)), 1e9)
 TRUSTS = (1.0, 0.5, 0.25, 0.0)
 CAUTION = 0.5  # standard errors that are added to the cost measured on validation images
+FINEST = 0.01  # a smaller allowance needs no more validation images than this one
+MOST_LOST = 0.2  # of the images of any one class that the model gets right without a list
 
 
 class Examples(NamedTuple):
@@ -80,7 +84,12 @@ class ShortList(nn.Module):
             return even if balanced else torch.ones_like(even)
 
         self._learn(*_lessons(self.schema, free, train, weights(train.targets)))
-        self._choose(free(val.logits, val.side), val, weights(val.targets), allowance)
+        logits, targets = (
+            torch.cat([train.logits, val.logits]),
+            torch.cat([train.targets, val.targets]),
+        )
+        answers = torch.cat([free(part.logits, part.side) for part in (train, val)])
+        self._choose(answers, self.gaps(logits), targets, weights(val.targets), allowance)
 
     def _learn(self, concepts: Tensor, answers: Tensor) -> None:
         """Logistic regression."""
@@ -96,13 +105,23 @@ class ShortList(nn.Module):
             optimiser.step()
         self.weight, self.offset = ((t.detach() * GRID).round() / GRID for t in (weight, offset))
 
-    def _choose(self, target: Tensor, val: Examples, weights: Tensor, allowance: float) -> None:
-        """Shorten the lists for as long as some trust keeps their cost within the allowance."""
-        gaps, right = self.gaps(val.logits), (target.argmax(dim=1) == val.targets).float()
+    def _choose(
+        self, answers: Tensor, gaps: Tensor, targets: Tensor, weights: Tensor, allowance: float
+    ) -> None:
+        """Shorten the lists for as long as some trust keeps their cost within the allowance.
+
+        The last images are the validation ones, which have ``weights`` and give the cost. Dropping
+        a rare class would cost little, so every class must also keep most of all its images.
+        """
+        right, classes = (answers.argmax(dim=1) == targets).float(), self.schema.outputs
+        spare = max(MOST_LOST, allowance) * targets.bincount(right, classes)
 
         def cost(reach: float, trust: float) -> float:
-            chosen = (target - trust * gaps).masked_fill(gaps > reach, -torch.inf).argmax(dim=1)
-            lost = weights * (right - (chosen == val.targets).float())
+            chosen = (answers - trust * gaps).masked_fill(gaps > reach, -torch.inf).argmax(dim=1)
+            lost = right - (chosen == targets).float()
+            if (targets.bincount(lost, classes) > spare).any():
+                return math.inf
+            lost = weights * lost[-len(weights) :]
             return float(lost.mean() + CAUTION * lost.std(correction=0) / len(lost) ** 0.5)
 
         passing = list(TRUSTS)
@@ -113,6 +132,25 @@ class ShortList(nn.Module):
                 break
             self.reach.fill_(reach)
             self.trust.fill_(min(passing, key=costs.__getitem__))
+
+
+def check_validation(
+    targets: Tensor, classes: Sequence[str], allowance: float, balanced: bool = False
+) -> None:
+    """Refuse validation images that are too few to show a cost as small as the allowance."""
+    counts, needed = targets.bincount(minlength=len(classes)), round(1 / max(allowance, FINEST))
+    rarest, advice = classes[counts.argmin()], "Give it more images, or leave out shortlist=."
+    if counts.min() == 0:
+        raise ValueError(f"A short list needs validation images of the class {rarest!r}. {advice}")
+    # Where every class counts the same, an image of a rare one moves the score by more.
+    worth = round(len(counts) ** 2 / float((1 / counts).sum())) if balanced else len(targets)
+    if worth < needed:
+        rare = f", worth {worth} since {rarest!r} has only {int(counts.min())}"
+        raise ValueError(
+            f"A short list needs {needed} validation images to keep an allowance of {allowance:g}, "
+            f"and there are {len(targets)}{rare * (worth < len(targets))}. Give it more images, "
+            f"or give shortlist={math.ceil(100 / worth) / 100:g} or more."
+        )
 
 
 def _lessons(schema: Schema, free: Any, train: Examples, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ import torch
 from hcbm.data.dataset import Dataset
 from hcbm.store.run import Run
 from hcbm.store.saving import PlannedRun
-from hcbm.support.checks import one_of, whole
+from hcbm.support.checks import LIMITS, one_of, whole
 from hcbm.support.files import digest, home
 from hcbm.sweeps.runner import Runner
 from hcbm.sweeps.spaces import Space
@@ -51,6 +51,7 @@ def tune(
 ) -> Search:
     """Find each model's settings with the lowest validation loss at any epoch, on one subset.
 
+    In a search over ``balance_classes``, every trial is judged by the class-weighted loss.
     A search that is stopped, or is run again with more trials, goes on from where it was.
 
     Args:
@@ -77,6 +78,7 @@ def tune(
         for name, base in named
     ]
     sampler, trials = _budget(spaces, sampler, trials)
+    seed = whole("seed", seed, low=0)
 
     with Runner(data, device, workers, scheduler, lockstep) as runner, _quiet_optuna():
         studies = []
@@ -102,13 +104,18 @@ def tune(
 
 def _budget(spaces: list[Space], sampler: str | None, trials: int | None) -> tuple[str, int]:
     """The sampler, and the one number of trials that every model gets."""
-    grids = [space.grid() for space in spaces]
-    sampler = one_of("sampler", sampler or ("tpe" if None in grids else "grid"), ("grid", "tpe"))
+    grids = all(space.is_grid for space in spaces)
+    sampler = one_of("sampler", sampler or ("grid" if grids else "tpe"), ("grid", "tpe"))
     if sampler == "tpe":
         return sampler, 48 if trials is None else whole("trials", trials)
-    if None in grids:
+    if not grids:
         raise ValueError("sampler='grid' needs a list for every field; ranges need 'tpe'.")
-    sizes = {space.name: len(grid or []) for space, grid in zip(spaces, grids, strict=True)}
+    sizes = {space.name: space.points for space in spaces}
+    if trials is None and max(sizes.values()) > LIMITS["trials"]:
+        raise ValueError(
+            f"A grid of {max(sizes.values()):,} points is past the limit of {LIMITS['trials']:,} "
+            "trials. Give trials= to try a random sample of it."
+        )
     wanted = max(sizes.values()) if trials is None else whole("trials", trials)
     if wanted > (fewest := min(sizes.values())):
         raise ValueError(
@@ -138,7 +145,7 @@ def _run_round(
             if isinstance(outcome, BaseException):
                 failures[f"trial {number} of {study.space.recipe(point)}"] = outcome
             else:
-                study.finish(number, _finished(point, plan, outcome))
+                study.finish(number, _finished(point, plan, outcome, study.space.loss))
     if failures:
         raise failed(failures, _table(studies))
     for study in studies:
@@ -146,13 +153,17 @@ def _run_round(
             study.tell(number)
 
 
-def _finished(point: dict[str, Any], plan: PlannedRun, outcome: Run | Trained) -> Finished:
+def _finished(
+    point: dict[str, Any], plan: PlannedRun, outcome: Run | Trained, loss: str
+) -> Finished:
     history: Any = (
         outcome.history.to_dict("records") if isinstance(outcome, Run) else outcome.history
     )
     if outcome.status == "diverged":
         history = history[:-1]
-    losses = [row["val_loss"] for row in history]
+    if history and loss not in history[0]:
+        raise ValueError(f"The stored run {plan.key} has no {loss}. Delete it, and search again.")
+    losses = [row[loss] for row in history]
     # A run that was already stored is pruned where it would have been, had it been trained now.
     for epochs in range(1, len(history) + 1):
         if plan.job.prune is not None and plan.job.prune(history[:epochs]):

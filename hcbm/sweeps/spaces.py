@@ -73,7 +73,7 @@ class Space:
         if set(space) <= {*ARCHITECTURES, *names, base.name}:
             own = base.name if name not in space and base.name in space else name
             return cls.of(space[one_of("The space's model", own, list(space))], base, name)
-        axes = dict(space)
+        axes = _plain(space)
         if isinstance(axes.get("options"), Mapping):
             axes |= axes.pop("options")
         made = cls(base, {a: _distribution(a, values, base) for a, values in axes.items()}, name)
@@ -96,17 +96,29 @@ class Space:
         options |= settings
         return replace(base, options=options, **fields)
 
-    def grid(self) -> list[dict[str, Any]] | None:
-        """Every point, if all the axes are lists."""
-        if not all(isinstance(axis, CategoricalDistribution) for axis in self.axes.values()):
-            return None
-        if (count := math.prod(len(_extremes(axis)) for axis in self.axes.values())) > 10**6:
-            raise ValueError(f"A grid of {count:,} points is too large; give ranges, not lists.")
+    @property
+    def is_grid(self) -> bool:
+        return all(isinstance(axis, CategoricalDistribution) for axis in self.axes.values())
+
+    @property
+    def points(self) -> int:
+        return math.prod(len(_extremes(axis)) for axis in self.axes.values())
+
+    @property
+    def loss(self) -> str:
+        """What trials are compared by. ``val_loss`` is weighted in some recipes and not others."""
+        varied = [name for axis in self.axes for name in _names(axis, self.base)]
+        return "val_balanced_loss" if "balance_classes" in varied else "val_loss"
+
+    def grid(self) -> list[dict[str, Any]]:
+        if self.points > 10**6:
+            raise ValueError(f"A grid of {self.points:,} points is too large; give ranges.")
         points = product(*map(_extremes, self.axes.values()))
         return [dict(zip(self.axes, point, strict=True)) for point in points]
 
     def description(self) -> list[tuple[str, str]]:
-        return [(name, distribution_to_json(axis)) for name, axis in self.axes.items()]
+        axes = [(name, distribution_to_json(axis)) for name, axis in self.axes.items()]
+        return axes + [("loss", self.loss)] * (self.loss != "val_loss")
 
     def _check(self) -> None:
         """Every value is valid, and every axis matters to this model."""
@@ -122,6 +134,14 @@ class Space:
                     f"{self.name} ignores {name}, so searching it would waste part of its "
                     "budget. Give each model a space: {'standard': {...}, 'cbm': {...}}."
                 )
+
+
+def _plain(value: Any) -> Any:
+    """With NumPy's numbers and arrays as Python's own."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _names(axis: str, base: Recipe) -> list[str]:
@@ -143,9 +163,7 @@ def _distribution(axis: str, values: Any, base: Recipe) -> BaseDistribution:
         examples = values["low"], values["high"], options.get(axis)
         whole = axis in WHOLE_FIELDS if is_field(axis, base) else float not in map(type, examples)
         return (IntDistribution if whole else FloatDistribution)(**values)
-    choices = listed(
-        f"The list for {axis}", values.tolist() if hasattr(values, "tolist") else values
-    )
+    choices = listed(f"The list for {axis}", values)
     if len(names) > 1 and any(len(listed(axis, choice)) != len(names) for choice in choices):
         raise ValueError(f"Each choice for {axis} needs {len(names)} values: {choices}.")
     choices = [json.dumps(c) if isinstance(c, list | tuple | dict) else c for c in choices]

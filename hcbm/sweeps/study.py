@@ -15,6 +15,7 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from hcbm.support.files import require_writable
 from hcbm.support.memory import keep, recall, warn_of_damage
 from hcbm.support.seeds import stream
 from hcbm.sweeps.spaces import Space
@@ -38,9 +39,10 @@ class Pruning:
     """Asks the pruner of a copy of the study, and so can travel to a worker."""
 
     study: optuna.Study
+    loss: str
 
     def __call__(self, history: History) -> bool:
-        curve = _best_so_far([row["val_loss"] for row in history])
+        curve = _best_so_far([row[self.loss] for row in history])
         trial = optuna.trial.create_trial(state=TrialState.RUNNING, intermediate_values=curve)
         return self.study.pruner.prune(self.study, trial)
 
@@ -60,14 +62,16 @@ class Study:
         if (stored := self._read(number)) is not None:
             self.finished[number] = stored
             self.optuna.enqueue_trial(stored.point)
-        elif self._grid is not None:
-            self.optuna.enqueue_trial(self._grid[number])
+        else:
+            require_writable(self.folder)
+            if self._grid is not None:
+                self.optuna.enqueue_trial(self._grid[number])
         seed = stream(self._seed, "trial", number)
         self.optuna.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=ROUND)
         return self.optuna.ask(self.space.axes).params
 
     def pruning(self) -> Pruning | None:
-        return Pruning(copy.deepcopy(self.optuna)) if self._prune else None
+        return Pruning(copy.deepcopy(self.optuna), self.space.loss) if self._prune else None
 
     def finish(self, number: int, trial: Finished) -> None:
         keep(self._file(number), asdict(trial))

@@ -1,6 +1,7 @@
 """Train one run, or every combination of recipes, sizes and seeds."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import Any
@@ -9,6 +10,7 @@ import pandas as pd
 import torch
 
 from hcbm.data.dataset import Dataset
+from hcbm.data.schema import Schema
 from hcbm.store.run import Run
 from hcbm.store.saving import PlannedRun
 from hcbm.support.checks import listed, seed_list, whole
@@ -83,11 +85,13 @@ def sweep(
         scheduler: An existing Dask cluster, as an address, a cluster object or a ``Client``.
         device: As for ``fit``.
         lockstep: How many runs of one architecture train together as one batched program: by
-            default 16 on a GPU and 1 on a CPU.
+            default 1.
 
     Returns:
         A row a run: ``model``, ``size``, ``seed``, the run's metrics, ``status``, ``recipe``,
         ``train_images``, ``val_images``, ``seconds``, and the ``key`` that ``load_run`` takes.
+        ``data`` names the data set, and ``score`` the metric that suits it. ``setup`` is a hash of
+        all that the key holds but the size and the seed, such as a model's code.
 
     Raises:
         SweepError: After the other runs have finished, if any failed.
@@ -95,19 +99,20 @@ def sweep(
     named, size_list, seeds = named_recipes(recipes), listed("sizes", sizes), seed_list(seeds)
     whole("runs", len(named) * len(size_list) * len(seeds))
     with Runner(data, device, workers, scheduler, lockstep) as runner:
-        plans: dict[tuple[str, str], tuple[Recipe, PlannedRun]] = {}
-        for (name, recipe), size, seed in product(named, size_list, seeds):
-            plan = runner.plan(recipe, size, seed)
-            plans.setdefault((name, plan.key), (recipe, plan))  # a repeat would narrow intervals
+        plans: dict[tuple[str, str], tuple[dict[str, str], PlannedRun]] = {}
+        for (name, recipe), about in zip(named, _descriptions(named, runner), strict=True):
+            for size, seed in product(size_list, seeds):
+                plan = runner.plan(recipe, size, seed)
+                plans.setdefault((name, plan.key), (about, plan))  # a repeat would narrow intervals
         outcomes = dict(runner.run([plan for _, plan in plans.values()]))
 
     rows, failures, diverged = [], {}, []
-    for (name, key), (recipe, plan) in plans.items():
+    for (name, key), (about, plan) in plans.items():
         outcome = outcomes[key]
         if isinstance(outcome, BaseException):
             failures[f"{plan} ({key})"] = outcome
         elif isinstance(outcome, Run):
-            rows.append(_row(name, recipe, outcome))
+            rows.append(_row(name, about, outcome))
             diverged += [plan] * (outcome.status == "diverged")
     table = pd.DataFrame(rows)
     last = [column for column in _DETAILS if column in table]
@@ -118,11 +123,31 @@ def sweep(
     return table
 
 
-_DETAILS = ("status", "recipe", "train_images", "val_images", "seconds", "key")
+_DETAILS = (
+    "status", "recipe", "train_images", "val_images", "seconds", "data", "score", "setup", "key",
+)  # fmt: skip
 
 
-def _row(name: str, recipe: Recipe, run: Run) -> dict[str, Any]:
-    details = run.details | {"status": run.status, "recipe": str(recipe), "key": run.key}
+def _descriptions(named: list[tuple[str, Recipe]], runner: Runner) -> list[dict[str, str]]:
+    """The columns that tell each recipe apart. Different ones that read alike get numbers."""
+    data, kinds = runner.data, defaultdict[str, list[str]](list)
+    setups = [runner.plan(recipe, None, 0).key[:8] for _, recipe in named]
+    pairs = [(str(recipe), setup) for (_, recipe), setup in zip(named, setups, strict=True)]
+    for text, setup in dict.fromkeys(pairs):
+        kinds[text].append(setup)
+    return [
+        {
+            "recipe": text + f" #{kinds[text].index(setup) + 1}" * (len(kinds[text]) > 1),
+            "data": f"{data.name} #{runner.fingerprint[:6]}",
+            "score": Schema.of(data).score,
+            "setup": setup,
+        }
+        for text, setup in pairs
+    ]
+
+
+def _row(name: str, about: dict[str, str], run: Run) -> dict[str, Any]:
+    details = run.details | about | {"status": run.status, "key": run.key}
     row = {"model": name, "size": run.size or ALL, "seed": run.seed} | run.metrics
     return row | {column: details[column] for column in _DETAILS}
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hcbm
+from hcbm.analysis import interventions
 from hcbm.analysis.interventions import intervention_curve
 from hcbm.models.layers import true_logits
 
@@ -33,7 +34,10 @@ def test_your_own_order_corrects_what_it_names_and_no_more(reader):
     assert intervention_curve(made, ["b", "c2", "a"]) == [start, start, start, 0]
     assert intervention_curve(made, ["b"]) == [start, start]
     assert intervention_curve(made, ["c0"], groups=False) == [start, 0]
-    for order, message in ((["a", "c"], "one of a, b, c2, not 'c'"), (["a", "a"], "once")):
+    for order, message in (
+        (["a", "c"], "one of c0, c1, c2, c3, a, b, not 'c'"),
+        (["a", "a"], "once"),
+    ):
         with pytest.raises(ValueError, match=message):
             intervention_curve(made, order)
 
@@ -56,10 +60,30 @@ def test_a_fully_corrected_cbm_ignores_the_image(fitted, shapes, model, ignores)
 
 
 def test_a_logit_gets_its_percentile_and_a_missing_label_nothing(evidence):
-    model, training = evidence(bottleneck="logit").model, torch.arange(101.0)[:, None].expand(-1, 4)
+    model, usual = (
+        evidence(bottleneck="logit").model,
+        torch.arange(-50.0, 51)[:, None].expand(-1, 4),
+    )
     labels = torch.tensor([[1, 0, torch.nan, 1]])
-    found = true_logits(model.bottleneck, labels, torch.full((1, 4), -7.0), training)
-    assert found[0].tolist() == pytest.approx([95, 5, -7, 95])
+    found = true_logits(model.bottleneck, labels, torch.full((1, 4), -7.0), usual)
+    assert found[0].tolist() == pytest.approx([45, -45, -7, 45])
+
+
+def test_a_correction_has_the_sign_that_it_shows_however_rare_the_concept(evidence):
+    model, usual = evidence(bottleneck="logit").model, torch.full((100, 4), -6.0)
+    usual[:3, 0] = torch.tensor([2.0, 4, 9])  # present in 3%
+    usual[:, 1], usual[:, 3] = -usual[:, 0], 6  # absent in 3%; and the last two never change
+    for label, expected in ((1, [4, 6, 6, 6]), (0, [-6, -4, -6, -6])):
+        found = true_logits(model.bottleneck, torch.full((1, 4), label), torch.zeros(1, 4), usual)
+        assert found[0].tolist() == expected
+
+
+@pytest.mark.parametrize("order", ["random", "uncertain", "validation"])
+def test_many_corrections_are_measured_at_some_points_and_at_both_ends(reader, monkeypatch, order):
+    made = reader()
+    whole = intervention_curve(made, order)
+    monkeypatch.setattr(interventions, "MOST_STEPS", 2)
+    assert intervention_curve(made, order) == [whole[0], None, whole[2], None, 0]
 
 
 def test_a_runs_curve_starts_at_its_test_error(fitted, shapes):

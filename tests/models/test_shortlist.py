@@ -15,7 +15,7 @@ from hcbm.data.dataset import Concept
 from hcbm.data.schema import Schema
 from hcbm.models.architectures import CBMRes
 from hcbm.models.base import Output
-from hcbm.models.shortlist import Examples, ShortList
+from hcbm.models.shortlist import ShortList
 from hcbm.training.assembly import assemble
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -82,9 +82,41 @@ def test_the_lists_are_the_shortest_that_the_allowance_pays_for(allowance, reach
     shortlist.weight = torch.tensor([[0, 0], [3.0, 1.0]])
     logits = torch.tensor([[1.0, 1]] * 2 + [[1, -1]] * 8 + [[-1, -1]] * 90)
     targets = torch.zeros(100, dtype=torch.long)
-    scores, val = torch.tensor([[9.0, 0]] * 100), Examples(logits, None, targets, logits)
-    shortlist._choose(scores, val, torch.ones(100), allowance)
+    scores = torch.tensor([[9.0, 0]] * 100)
+    shortlist._choose(scores, shortlist.gaps(logits), targets, torch.ones(100), allowance)
     assert shortlist.reach == reach
+
+
+def rare_twin(rare_in_val):
+    """As ``twins``, but the last class is rare, and has so many validation images."""
+    data = twins()
+
+    def thinned(split, count):
+        rare = split.targets == 3
+        return split.take((~rare | (rare.cumsum(0) <= count)).nonzero()[:, 0])
+
+    return replace(data, train=thinned(data.train, 8), val=thinned(data.val, rare_in_val))
+
+
+def test_a_list_keeps_a_class_that_would_cost_little_to_drop():
+    data, recipe = rare_twin(1), hcbm.Recipe.paper("cbm_res", epochs=10, lr=0.01, shortlist=0.01)
+    found = hcbm.fit(data, recipe).predictions.target.argmax(dim=1)
+    assert (found[data.test.targets == 3] == 3).double().mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: (rare_twin(0), None), "needs validation images of the class '3'"),
+        (lambda: (rare_twin(2), None), "there are 302, worth 30 since '3' has only 2"),
+        (lambda: (twins(), 10), "needs 100 validation images .* there are 8.*shortlist=0.13"),
+    ],
+)
+def test_a_list_is_refused_where_validation_cannot_keep_its_allowance(store, make, message):
+    data, size = make()
+    with pytest.raises(ValueError, match=message):
+        hcbm.fit(data, hcbm.Recipe("cbm_res", shortlist=0.01), size)
+    assert not list(store.glob("runs/*"))
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,10 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import hcbm
 from hcbm import Recipe
@@ -145,6 +147,7 @@ def test_a_search_of_each_format_is_replayed(version):
         ("cbm", {"space": "papers"}, "Did you mean 'paper'"),
         ("cbm", {"space": RANGES, "sampler": "grid"}, "ranges need 'tpe'"),
         ("cbm", {"trials": 49}, "at most 48, not 49"),
+        ("cbm", {"space": dict.fromkeys(["lr", "dropout"], np.arange(1, 401) / 500)}, "160,000"),
         ("oracle", {}, "does not tune the oracle"),
         (
             ["cbm", "standard"],
@@ -158,3 +161,23 @@ def test_a_bad_search_stops_before_training(shapes, trained, recipes, options, m
     with pytest.raises(ValueError, match=message):
         tune(shapes, recipes, **options)
     assert not trained
+
+
+def test_numpy_numbers_name_the_same_search(shapes):
+    given = {"lr": [np.float64(0.01)], "batch_size,epochs": [tuple(np.array([8, 2]))]}
+    first = hcbm.tune(shapes, BASE, np.int64(10), given, seed=np.int64(1), trials=np.int64(1))
+    second = hcbm.tune(shapes, BASE, 10, {"lr": [0.01], "batch_size,epochs": [(8, 2)]}, seed=1)
+    pd.testing.assert_frame_equal(first.trials, second.trials)
+    ends = {"batch_size": {"low": np.int64(4), "high": np.int64(8)}}
+    assert 4 <= tune(shapes, space=ends, trials=1).best["oracle"].batch_size <= 8
+
+
+def test_a_weighted_loss_is_never_set_against_an_unweighted_one():
+    source, targets = torch.Generator().manual_seed(0), (torch.arange(400) % 20 == 0).long()
+    splits = [(torch.randn(400, 2, generator=source) + targets[:, None], targets) for _ in range(3)]
+    data, recipe = hcbm.from_tensors(*splits), Recipe("standard", epochs=4, batch_size=64, lr=0.003)
+    search = hcbm.tune(data, recipe, space={"balance_classes": [False, True]}, workers=1)
+    plain, balanced = map(hcbm.load_run, search.trials.sort_values("balance_classes")["key"])
+    assert plain.metrics["val_loss"] < balanced.metrics["val_loss"]
+    assert plain.metrics["balanced_accuracy"] + 0.1 < balanced.metrics["balanced_accuracy"]
+    assert search.best["standard"].balance_classes is True

@@ -1,10 +1,13 @@
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 import hcbm
 from hcbm import Recipe
@@ -53,7 +56,7 @@ def test_the_callers_precision_settings_do_not_reach_a_run(shapes, monkeypatch, 
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_trains_in_lockstep_and_attacks(shapes):
+def test_a_gpu_trains_and_attacks(shapes):
     table = hcbm.sweep(shapes, Recipe("cbm_res", epochs=15, lr=0.003), 30, seeds=3, device="cuda")
     assert table["accuracy"].min() > 0.8
     run, images = hcbm.load_run(table["key"][0]), shapes.test.images()
@@ -64,6 +67,29 @@ def test_a_gpu_trains_in_lockstep_and_attacks(shapes):
 def test_repeats_count_once_and_all_is_a_size(shapes):
     table = hcbm.sweep(shapes, [QUICK, Recipe("cbm_res", epochs=2, lr=1e-3)], [None, "all"], [0, 0])
     assert table[["size", "train_images"]].to_numpy().tolist() == [["all", 200]]
+
+
+def test_different_backbones_and_different_data_never_share_a_name(shapes):
+    modules = [nn.Sequential(nn.AvgPool2d(side), nn.Flatten()) for side in (16, 32)]
+    recipes = [Recipe("cbm", epochs=1, backbone=module) for module in modules]
+    table = hcbm.sweep(shapes, recipes, 5, seeds=2, workers=1)
+    assert [text[-2:] for text in table["recipe"]] == ["#1", "#1", "#2", "#2"]
+    with pytest.raises(ValueError, match="must be one of"):
+        hcbm.paired_difference(table, *recipes)
+
+    fewer = shapes.with_concepts([0, 1])
+    apart = [(shapes, recipes[0], 0), (shapes, recipes[1], 1), (fewer, recipes[1], 2)]
+    tables = [hcbm.sweep(data, recipe, 5, [seed], workers=1) for data, recipe, seed in apart]
+    assert hcbm.summarise(pd.concat(tables))["runs"].tolist() == [1, 1, 1]
+
+
+def test_uneven_classes_are_balanced_and_scored_so_by_default(shapes):
+    rows = ((shapes.train.targets > 0) | (torch.arange(200) < 50)).nonzero()[:, 0]
+    uneven = replace(shapes, train=shapes.train.take(rows))
+    for data, score in ((shapes, "accuracy"), (uneven, "balanced_accuracy")):
+        table = hcbm.sweep(data, Recipe("oracle", epochs=1), seeds=1)
+        assert table["score"].tolist() == [score]
+        assert hcbm.load_run(table["key"][0]).recipe.balance_classes == (data is uneven)
 
 
 def test_a_dictionary_names_the_recipes(shapes):
@@ -151,6 +177,7 @@ def test_one_failing_run_does_not_lose_the_others(shapes, monkeypatch):
     assert [hcbm.load_run(key).seed for key in caught.value.table["key"]] == [1, 2]
 
 
+@pytest.mark.slow
 def test_importing_the_package_imports_nothing_heavy():
     code = (
         "import sys, hcbm; print(sorted({'torch', 'numba', 'pandas', 'dask'} & set(sys.modules)))"
