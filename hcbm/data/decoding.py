@@ -19,8 +19,8 @@ TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 # Named, since Pillow would otherwise hand a PostScript file to Ghostscript.
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "PPM", "JPEG2000")
 DICOM = (
-    "it is a DICOM file. Choose a window, and convert it to PNG, as with DCMTK's "
-    "`dcmj2pnm --write-png --use-window 1 in.dcm out.png`; the manual's page on images says more"
+    "it is a DICOM file. Choose a window, and save it as PNG or TIFF with pydicom, as the manual's "
+    "page on images shows"
 )
 STACK = "it is a stack of {} frames. Save the one that you mean, or their projection, by itself"
 # What a file's hash gains where its pixels are not those that earlier runs saw.
@@ -75,6 +75,20 @@ def from_pillow(image: Image.Image) -> Picture:
     return _numbers(np.array(image.convert("RGB")))
 
 
+def from_array(values: NDArray[Any]) -> Picture:
+    """H x W, or with an axis of 1, 3 or 4 channels before or after."""
+    shape = values.shape
+    values = values[..., None] if values.ndim == 2 else values
+    first, last = (values.ndim == 3 and values.shape[end] in (1, 3, 4) for end in (0, -1))
+    if first == last or values.dtype.kind not in "uif" or not values.size:
+        forms = "H x W, H x W x 3 or 3 x H x W"
+        raise ValueError(f"An array must hold one image of {forms}, not {values.dtype} {shape}.")
+    values = np.asarray_chkfinite(np.moveaxis(values, 0, -1) if first else values)
+    if values.dtype == np.uint8 and values.shape[2] == 4:
+        return from_pillow(Image.fromarray(values))
+    return _numbers(values, alpha=values.shape[2] == 4)
+
+
 def begins_as_image(path: Path) -> bool:
     """Whatever the file's name says."""
     with path.open("rb") as file:
@@ -89,6 +103,7 @@ def begins_as_image(path: Path) -> bool:
 
 
 def _numbers(values: NDArray[Any], alpha: bool = False, **rest: Any) -> Picture:
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
     if alpha:
         opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
         values, rest["opacity"] = values[..., :-1], (values[..., -1:] / opaque).clip(0, 1)
@@ -183,8 +198,9 @@ def _check_single(tiff: tifffile.TiffFile) -> None:
         raise ValueError("its first picture is only a preview. Save the full one by itself")
     alike = [page for page, size in zip(pages, sizes, strict=True) if size == sizes[0]]
     frames = sum(page.imagedepth for page in alike if not page.is_reduced and not page.is_mask)
-    # ImageJ lists only the first frame of a long stack.
-    if (frames := max(frames, (tiff.imagej_metadata or {}).get("images", 1))) > 1:
+    if tiff.is_imagej or tiff.is_stk or tiff.is_shaped:  # these may list only the first frame
+        frames = max(frames, tiff.series[0].size // pages[0].size)
+    if frames > 1:
         raise ValueError(STACK.format(frames))
 
 

@@ -161,16 +161,12 @@ def _is_image(file: Path) -> bool:
     return bool(UNREAD_SUFFIX.search(file.name)) or (file.is_file() and begins_as_image(file))
 
 
-def read_image(source: Any) -> Tensor:
-    return as_bytes(decode(source.getvalue()), EACH_ITS_OWN)
-
-
 def _scan(path: Path) -> tuple[str, tuple[int, int], Span | None, Tensor] | str:
     """A file's digest, shape, span and thumbnail, or what is wrong with it."""
     try:
         if not path.is_file():
             return "is not a file" if path.exists() else "does not exist"
-        picture = decode(content := path.read_bytes(), least=THUMBNAIL)
+        picture = decode(content := path.read_bytes(), least=4 * THUMBNAIL)
         own = span(picture)
         thumbnail = resize(as_bytes(picture, own), THUMBNAIL, Image.Resampling.BOX)
         return hashlib.sha256(content).hexdigest() + picture.mark, picture.shape, own, thumbnail

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
@@ -17,7 +18,9 @@ from torch import Tensor
 
 from hcbm.analysis.evidence import concept_model
 from hcbm.data.attributes import Attribute, attributes, in_words
-from hcbm.data.images import read_image, scan_images
+from hcbm.data.decoding import Picture, decode, from_array, from_pillow
+from hcbm.data.images import scan_images
+from hcbm.data.levels import Scale, as_bytes, misfit, span
 from hcbm.models.backbone import ReadyFeatures
 from hcbm.models.base import Model
 from hcbm.store.run import Run, load_run
@@ -98,7 +101,8 @@ def explain(
 
     Args:
         run: A run of a model with concepts, its folder or its key.
-        image: A file, a Pillow image, or a tensor of 3 x H x W in [0, 1] (or of ready features).
+        image: A file, a Pillow image, a NumPy array as an image reader gives it, or a tensor of
+            3 x H x W in [0, 1]. For a run on ready features, one row of them.
         corrections: The true values of some attributes, in the words of the label table, such as
             ``{"streaks": "irregular"}``. A yes-or-no concept also takes ``yes`` and ``no``.
     """
@@ -106,7 +110,8 @@ def explain(
     model = concept_model(run.model, "An explanation")
     named = {each.name: each for each in attributes(model.schema)}
     labels = torch.full((1, len(model.schema.concepts)), torch.nan)
-    for name, word in (corrections or {}).items():
+    corrections = {} if corrections is None else dict(corrections)  # a table's row will do
+    for name, word in corrections.items():
         each = named[one_of("A corrected attribute", name, named)]
         labels[0, each.columns] = each.labels(word)
 
@@ -181,20 +186,47 @@ def _confidence(attribute: Attribute, logits: Tensor) -> float:
 
 def _as_input(model: Model, image: Any) -> tuple[Tensor | None, Tensor]:
     """The picture that the model sees, if it sees one, and the same as a batch."""
-    backbone = model.backbone
+    backbone, scale = model.backbone, model.schema.scale
     assert backbone is not None
-    if isinstance(image, Tensor) and isinstance(backbone, ReadyFeatures):
-        return None, image.cpu().float().reshape(1, -1)
+    if isinstance(backbone, ReadyFeatures) and isinstance(image, Tensor | np.ndarray):
+        features = image if isinstance(image, Tensor) else torch.tensor(image.astype(float))
+        if not features.isfinite().all():
+            raise ValueError("Some of the image's features are NaN or infinite.")
+        return None, features.cpu().float().reshape(1, -1)
     if isinstance(image, Tensor):
         batch = unit_images(image if image.ndim == 4 else image[None]).detach().cpu().float()
         if batch.shape[:2] != (1, 3):
             raise ValueError(f"image must be one of 3 x H x W, not {tuple(image.shape)}.")
         return backbone.view((255 * batch[0]).movedim(0, -1)), batch
-    if isinstance(image, Image.Image):
-        image.save(file := io.BytesIO(), "TIFF", exif=image.getexif())
-        pixels = backbone.view(read_image(file))
-    elif isinstance(image, str | os.PathLike):
-        pixels = backbone.view(scan_images([Path(image).expanduser()])[0])
+    if isinstance(image, str | os.PathLike):
+        whole = scan_images([Path(image).expanduser()]).scaled(scale)[0]
     else:
-        raise ValueError(f"image must be a file, a Pillow image or a tensor, not {image!r:.60}.")
+        picture = _picture(image, scale)
+        if fault := misfit(span(picture), scale):
+            raise ValueError(f"The image {fault}. Give it in their units.")
+        whole = as_bytes(picture, scale)
+    pixels = backbone.view(whole)
     return pixels, pixels.movedim(-1, 0)[None]
+
+
+def _picture(image: Any, scale: Scale) -> Picture:
+    if isinstance(image, np.ndarray):
+        if not scale and image.dtype.kind == "f":  # with no scale, floats can only be shares of 1
+            if not ((image >= 0) & (image <= 1)).all():
+                raise ValueError("An array of floats must lie in [0, 1] for this run.")
+            image = (255 * image).round().astype(np.uint8)
+        return from_array(image)
+    if not isinstance(image, Image.Image):
+        kinds = "a file, a Pillow image, a NumPy array or a tensor"
+        raise ValueError(f"image must be {kinds}, not {image!r:.60}.")
+    if getattr(image, "tile", None) and getattr(image, "n_frames", 1) == 1:  # not yet decoded
+        if (file := getattr(image, "fp", None)) is None:
+            raise ValueError("This Pillow image's file was closed before it was read.")
+        file.seek(0)
+        return decode(file.read())
+    picture = from_pillow(image)
+    if scale and (image.format == "TIFF" or not picture.deep):
+        raise ValueError(
+            "This run reads deep images, which Pillow can alter. Give the file itself."
+        )
+    return picture

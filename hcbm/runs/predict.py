@@ -42,10 +42,8 @@ def predict(
     assert model.backbone is not None
     if model.reads == "concepts":
         raise ValueError("The oracle reads true concepts, so it cannot predict from images.")
-    if isinstance(images, torch.Tensor):
-        raise ValueError("predict takes files. For tensors, call run.model or hcbm.explain.")
     paths = [path for place in listed("images", images) for path in _image_files(place)]
-    files, tables = scan_images(paths), []
+    files, tables = scan_images(paths).scaled(model.schema.scale), []
     model.to(where)
     with progress("Predicting", len(files), "image") as bar, torch.no_grad():
         for rows in torch.arange(len(files)).split(BATCH):
@@ -57,11 +55,16 @@ def predict(
     return table
 
 
-def _image_files(given: Place) -> list[Path]:
+def _image_files(given: Any) -> list[Path]:
+    if not isinstance(given, str | os.PathLike):
+        raise ValueError(
+            f"predict takes files and folders, not {type(given).__name__}. For pixels in memory, "
+            "call run.model on a batch, or hcbm.explain on one image."
+        )
     place = Path(given).expanduser()
     if not place.is_dir():
         return [place]
-    found = find_images(place)
+    found = find_images(place, every=True)
     if not found:
         raise ValueError(f"The folder {place} holds no images.")
     return found

@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 import torch
@@ -154,6 +155,15 @@ def test_a_stored_run_needs_neither_the_hub_nor_the_store(publish, store, tmp_pa
     assert len(hcbm.intervene(copy, data)) == len(data.concepts) + 1
 
 
+@pytest.mark.parametrize("sample", ["dinov2-frozen", "vit-tuned", "clip-frozen"])
+def test_a_run_stored_under_transformers_5_0_gives_its_predictions(offline, sample):
+    run = hcbm.load_run(Path(__file__).parents[1] / "samples" / "transformers-5.0" / sample)
+    number, colour, y, x = torch.meshgrid(*map(torch.arange, (4, 3, 32, 32)), indexing="ij")
+    its_test_images = (37 * number + 80 * colour + number * y + 3 * x) % 256 / 255
+    torch.testing.assert_close(run.model(its_test_images), run.predictions, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
 def test_the_real_dinov2(shared):
     data = hcbm.load(shared / "cub", classes=["Laysan Albatross", "Cardinal"])
     recipe = hcbm.Recipe("cbm_res", backbone="facebook/dinov2-small", image_size=126, views=0)

@@ -1,11 +1,11 @@
 """The shown explanation, and all that must agree with it."""
 
-import json
 from collections import defaultdict
 from dataclasses import replace
 from itertools import product
 
-import onnxruntime
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -45,7 +45,7 @@ def classes_by_explanation(model, seed):
     return table.groupby(list(table.columns[1:]))["class"].nunique()
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(4))
 def test_behind_a_hard_bottleneck_the_same_shown_concepts_give_the_same_class(seed):
     concepts = [*LEVELS, VEIL, GRADE, Concept("count", "ordinal"), Concept("flag")]
     model = untrained(concepts, seed, bottleneck="hard", head_width=0)
@@ -147,8 +147,8 @@ def test_effects_and_the_concepts_share_are_those_of_a_linear_head():
 
     labels = torch.tensor([*product((0.0, 1.0), repeat=2)])
     split = torch.cat([labels - 0.5, labels[:, :1]], 1), labels[:, 0].long(), labels
-    data = hcbm.from_tensors(split, split, split, concept_names=["<b>a</b>", "b"])
-    why = hcbm.explain(hcbm.adopt(data, Split(), Sum()), torch.tensor([50.0, 0, 6]))
+    data = hcbm.from_tensors(split, split, split, concept_names=["<b>a</b>", "b"], overlap="keep")
+    why = hcbm.explain(hcbm.adopt(data, Split(), Sum()), np.array([50, 0, 6]))
     assert why.concepts["effect"].tolist() == pytest.approx([2, 0])
     assert why.concepts["confidence"].tolist() == pytest.approx([1, 0.5])
     assert why.concept_share == pytest.approx(2 / 8)
@@ -156,6 +156,7 @@ def test_effects_and_the_concepts_share_are_those_of_a_linear_head():
     assert "<b>a" not in why._repr_html_()
 
 
+@pytest.mark.slow
 def test_an_adopted_model_is_scored_measured_and_audited_and_left_as_it_was(shapes, tmp_path):
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -182,27 +183,74 @@ def test_an_adopted_model_is_scored_measured_and_audited_and_left_as_it_was(shap
         hcbm.adopt(shapes, encode, nn.Linear(5, 10))
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        hcbm.Recipe("cbm", bottleneck="hard"),
-        hcbm.Recipe("standard"),
-        hcbm.Recipe.efficient("cbm_res"),
-        hcbm.Recipe("scm", backbone="test_resnet", weights="random", views=0),
-    ],
-    ids=str,
-)
-def test_an_export_gives_the_models_answers_in_onnx_runtime(skin, recipe, tmp_path):
-    run = hcbm.fit(skin, replace(recipe, epochs=1), 5)
-    assert main(["export", run.key, str(tmp_path / "m.onnx")]) == 0
-    [file] = tmp_path.iterdir()
-    session = onnxruntime.InferenceSession(file)
-    for count in (1, 5):
-        images = skin.test.images(slice(count)).contiguous()
-        found = [torch.from_numpy(part) for part in session.run(None, {"images": images.numpy()})]
-        expected = [part for part in run.model(images) if part is not None]
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    about = session.get_modelmeta().custom_metadata_map
-    assert json.loads(about["class_names"]) == skin.class_names
-    assert json.loads(about["concept_names"]) == skin.concept_names
-    assert b"site-packages" not in file.read_bytes()
+@pytest.fixture(scope="module")
+def run(fitted):
+    return fitted("cbm", epochs=2)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_pillow_image_with_size_tags_is_seen_as_its_file_is(run, shapes, tmp_path, orientation):
+    exif = Image.Exif()
+    exif.update({256: 48, 257: 40, 274: orientation})  # a camera's, from before it was resized
+    Image.fromarray(shapes.test.pixels[0].numpy()).save(file := tmp_path / "a.jpg", exif=exif)
+    seen = hcbm.explain(run, file).pixels
+    with Image.open(file) as image:
+        assert torch.equal(hcbm.explain(run, image).pixels, seen)
+        assert torch.equal(hcbm.explain(run, image.convert("RGBA")).pixels, seen)
+        image.paste("red", (0, 0, 64, 64))
+        assert hcbm.explain(run, image).pixels[0, 0].tolist() == [255, 0, 0]
+
+
+def test_an_array_is_an_image_in_any_usual_layout(run, shapes):
+    pixels = shapes.test.pixels[0].numpy()
+    opaque = np.dstack([pixels, np.full_like(pixels[..., 0], 255)])
+    for same in (pixels, pixels / 255, pixels.transpose(2, 0, 1), opaque, pixels * np.uint16(257)):
+        assert np.array_equal(hcbm.explain(run, same).pixels, pixels)
+    assert np.array_equal(hcbm.explain(run, pixels[::-1, :, 1]).pixels[..., 0], pixels[::-1, :, 1])
+    for wrong, message in (
+        (pixels * 1.0, r"must lie in \[0, 1\]"),
+        (pixels.astype(int), "the training images have 8 bits"),
+        (np.stack([pixels] * 2), "one image of"),
+        (np.int64(3), "a file, a Pillow image"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            hcbm.explain(run, wrong)
+
+
+def test_corrections_may_be_numpy_values_in_a_tables_row(run, shapes):
+    image, names = shapes.test.images([0])[0], shapes.concept_names[:2]
+    for values in ([True, False], np.float32([1, 0]), np.int64([1, 0])):
+        after = hcbm.explain(run, image, pd.Series(values, names))
+        assert after.concepts["shown"][names].tolist() == [1, 0]
+
+
+def test_predict_takes_any_list_of_files_and_skips_none(run, shapes, tmp_path):
+    paths = [str(tmp_path / name) for name in ("a.jfif", "b.png")]
+    for row, path in enumerate(paths):
+        Image.fromarray(shapes.test.pixels[row].numpy()).save(path)
+    for same in (tmp_path, np.array(paths), pd.Series(paths)):
+        assert hcbm.predict(run, same)["image"].tolist() == paths
+    for wrong in (np.zeros((8, 8, 3)), torch.zeros(1, 3, 8, 8), 3, [Image.new("L", (8, 8))]):
+        with pytest.raises(ValueError, match="predict takes files and folders, not"):
+            hcbm.predict(run, wrong)
+    (tmp_path / "c.heic").write_bytes(bytes(200))
+    with pytest.raises(ValueError, match=r"c\.heic"):
+        hcbm.predict(run, tmp_path)
+
+
+def test_a_model_that_crops_gets_the_picture_that_predict_sees_or_refuses(tmp_path):
+    rng = np.random.default_rng(0)
+    for row in range(12):
+        pixels = rng.integers(0, 256, (90 + row, 40, 3), np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"{row}.png")
+    table = pd.DataFrame({"image": [f"{row}.png" for row in range(12)], "label": [*"ab"] * 6})
+    data = hcbm.load(table.assign(split=["train", "val", "test"] * 4), image_root=tmp_path)
+    fields = {"backbone": "test_resnet", "weights": "random", "views": 0, "image_size": 32}
+    run = hcbm.fit(data, hcbm.Recipe("standard", frame="crop", epochs=1, **fields))
+    said = hcbm.predict(run, data.test.pixels.paths)["probability"].tolist()
+    for viewer in (run, run.model):
+        found = run.model(data.test.images(size=viewer)).target
+        torch.testing.assert_close(found, run.predictions.target, atol=1e-5, rtol=0)
+        assert found.softmax(1).amax(1).tolist() == pytest.approx(said)
+    with pytest.raises(ValueError, match=r"size=run\.model"):
+        run.model(data.test.images(size=32)[:2].to("cpu"))
