@@ -125,9 +125,7 @@ def resize(image: Tensor, size: int, by: Image.Resampling = Image.Resampling.BIL
     return torch.from_numpy(np.array(Image.fromarray(image.numpy()).resize((size, size), by)))
 
 
-def scan_images(
-    paths: Sequence[Path], origins: Sequence[str] | None = None, _: Any = None
-) -> ImageFiles:
+def scan_images(paths: Sequence[Path], origins: Sequence[str] | None = None) -> ImageFiles:
     """Hash and decode every file, keeping only thumbnails. ``origins`` say where each was named."""
     found, problems = [], []
     thumbnails = torch.empty(len(paths), THUMBNAIL, THUMBNAIL, 3, dtype=torch.uint8)

@@ -219,14 +219,12 @@ def _picture(image: Any, scale: Scale) -> Picture:
     if not isinstance(image, Image.Image):
         kinds = "a file, a Pillow image, a NumPy array or a tensor"
         raise ValueError(f"image must be {kinds}, not {image!r:.60}.")
-    if getattr(image, "tile", None) and getattr(image, "n_frames", 1) == 1:  # not yet decoded
-        if (file := getattr(image, "fp", None)) is None:
-            raise ValueError("This Pillow image's file was closed before it was read.")
+    unread = getattr(image, "tile", None) and getattr(image, "n_frames", 1) == 1
+    if unread and (file := getattr(image, "fp", None)):  # Pillow alters some deep images
         file.seek(0)
-        return decode(file.read())
+        picture = decode(file.read())
+        return picture if picture.deep else from_pillow(image)
     picture = from_pillow(image)
     if scale and (image.format == "TIFF" or not picture.deep):
-        raise ValueError(
-            "This run reads deep images, which Pillow can alter. Give the file itself."
-        )
+        raise ValueError("This run reads deep images, which Pillow can alter. Give their files.")
     return picture

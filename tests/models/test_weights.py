@@ -10,15 +10,15 @@ from hcbm.models.pretrained import create_network
 
 @pytest.fixture(scope="module")
 def state():
-    """torchvision's ResNet-18, with its classifier and with statistics of its own."""
-    network = torchvision.models.resnet18()
+    """A tiny ResNet, with its classifier and with statistics of its own."""
+    network = timm.create_model("test_resnet")
     network(torch.rand(2, 3, 32, 32))
     return dict(network.state_dict())
 
 
 @pytest.fixture
 def load(tmp_path):
-    def save_and_load(content, name="resnet18"):
+    def save_and_load(content, name="test_resnet"):
         torch.save(content, tmp_path / "weights.pt")
         return create_network(name, str(tmp_path / "weights.pt")).state_dict()
 
@@ -51,6 +51,11 @@ def test_checkpoints_give_exactly_their_weights(load, state, layout):
     torch.testing.assert_close(loaded, without("fc.", state), atol=0, rtol=0)
 
 
+def test_torchvisions_weights_fit_timms_network(load):
+    own = torchvision.models.resnet18().state_dict()
+    torch.testing.assert_close(load(own, "resnet18"), without("fc.", own), atol=0, rtol=0)
+
+
 def test_a_file_may_lack_the_count_of_batches(load, state):
     old = without("num_batches", state)
     torch.testing.assert_close(
@@ -66,15 +71,15 @@ def test_timm_still_converts_the_layouts_that_it_knows(load):
 
 @pytest.mark.parametrize("prefix", ["", "model."])
 def test_a_deeper_network_is_refused(load, prefix):
-    deeper = under(prefix, torchvision.models.resnet34().state_dict())
-    with pytest.raises(OSError, match=r"no place for layer1\.2\.bn1\.bias and 95 more"):
+    deeper = under(prefix, timm.create_model("test_resnet", layers=[2, 1, 1, 1]).state_dict())
+    with pytest.raises(OSError, match=r"no place for layer1\.1\.bn1\.bias and 9 more"):
         load(deeper)
 
 
 FAULTS = {
-    r"lacks bn1\.running_mean and 39 more": lambda s: without("running_", s),
-    r"lacks layer4\.1\.conv2\.weight\.": lambda s: without("layer4.1.conv2", s),
-    r"mismatch for bn1\.bias.*\[3\].*\[64\]": lambda s: s | {"bn1.bias": torch.ones(3)},
+    r"lacks bn1\.running_mean and 29 more": lambda s: without("running_", s),
+    r"lacks layer4\.0\.conv2\.weight\.": lambda s: without("layer4.0.conv2", s),
+    r"mismatch for bn1\.bias.*\[3\].*\[32\]": lambda s: s | {"bn1.bias": torch.ones(3)},
     "under 'student.' and under 'teacher.'": lambda s: under("student.", s) | under("teacher.", s),
     r"none of this network's keys.*\['net'\]": lambda s: {"net": s},
     "holds no weights": lambda s: {},
