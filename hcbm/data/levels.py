@@ -27,17 +27,18 @@ def span(picture: Picture) -> Span | None:
     values = picture.values.astype(np.result_type(picture.values, np.float32))
     if (least := np.fmin.reduce(values, axis=None)) in FILLS or least < -1e30:
         values[values == least] = np.nan
-    low, high = _ends(values, values)
-    # A value that is not a lone pixel's is matched by the neighbour below it.
-    above, below = values[:-1], values[1:]
-    inner = _ends(np.maximum(above, below), np.minimum(above, below))
-    if high - low > 4 * (inner[1] - inner[0]) > 0:
-        return inner
+    low, high = _ends(values)
+    # A lone pixel is beyond all four of its neighbours, and any other is matched by one.
+    pairs = (values[:-1], values[1:]), (values[:, :-1], values[:, 1:])
+    inner_low = min(_ends(np.maximum(*pair))[0] for pair in pairs)
+    inner_high = max(_ends(np.minimum(*pair))[1] for pair in pairs)
+    if high - low > 4 * (inner_high - inner_low) > 0:
+        return inner_low, inner_high
     return (low, high) if low <= high else None
 
 
 def as_bytes(picture: Picture, scale: Scale) -> Tensor:
-    """H x W x 3 bytes. What lies beyond the scale is clipped, and where no data is is black."""
+    """H x W x 3 bytes. What lies beyond the scale is clipped, and missing data is black."""
     values = picture.values
     if picture.deep:
         low, high = _own_scale(values) if scale == EACH_ITS_OWN else scale or SIXTEEN_BITS
@@ -66,13 +67,13 @@ def misfit(own: Span | None, scale: Scale) -> str | None:
     return None
 
 
-def _ends(for_low: NDArray[Any], for_high: NDArray[Any]) -> Span:
-    low = np.fmin.reduce(for_low, axis=None, initial=np.inf)
-    return float(low), float(np.fmax.reduce(for_high, axis=None, initial=-np.inf))
+def _ends(values: NDArray[Any]) -> Span:
+    low = np.fmin.reduce(values, axis=None, initial=np.inf)
+    return float(low), float(np.fmax.reduce(values, axis=None, initial=-np.inf))
 
 
 def _own_scale(values: NDArray[Any]) -> Span:
     if values.dtype.kind != "u" or values.itemsize != 2:
-        return _ends(values, values)
+        return _ends(values)
     # Colours kept their upper 8 bits, which is to round down.
     return SIXTEEN_BITS if values.shape[2] == 1 else (127.5, 127.5 + 255 * 256)

@@ -56,7 +56,7 @@ def test_a_hot_pixel_and_a_customary_fill_do_not_set_the_scale_but_a_small_spot_
     images[0, 9, 9], images[3, 20:] = 65_535, -9_999
     low, high = load(tmp_path, images).scale
     assert (low, high) == (100, 1000)
-    images[6, 5:7, 5:7] = 9_000
+    images[6, 5, 5:7] = 9_000
     assert load(tmp_path, images).scale == (100, 9_000)
 
 

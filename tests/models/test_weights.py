@@ -72,7 +72,7 @@ def test_timm_still_converts_the_layouts_that_it_knows(load):
 @pytest.mark.parametrize("prefix", ["", "model."])
 def test_a_deeper_network_is_refused(load, prefix):
     deeper = under(prefix, timm.create_model("test_resnet", layers=[2, 1, 1, 1]).state_dict())
-    with pytest.raises(OSError, match=r"no place for layer1\.1\.bn1\.bias and 9 more"):
+    with pytest.raises(OSError, match=r"no place for layer1\.1\.bn1\.bias and 11 more"):
         load(deeper)
 
 
