@@ -72,9 +72,9 @@ class ImageFiles:
     def take(self, rows: Iterable[int] | Tensor) -> "ImageFiles":
         """The images with these row numbers, in that order."""
         numbers = [int(row) for row in rows]
-        parts = self.paths, self.digests, self.shapes, self.spans
-        taken: list[Any] = [tuple(part[row] for row in numbers) for part in parts]
-        return ImageFiles(*taken, self.thumbnails[numbers], self.scale)
+        parts = "paths", "digests", "shapes", "spans"
+        taken: Any = {part: tuple(getattr(self, part)[row] for row in numbers) for part in parts}
+        return replace(self, **taken, thumbnails=self.thumbnails[numbers])
 
     def scaled(self, scale: Scale) -> "ImageFiles":
         """The same files on a scale. One whose values are in other units is refused."""
@@ -95,8 +95,8 @@ def find_images(folder: Path, every: bool = False) -> list[Path]:
     Where the folder itself is the list of images, none may be passed over. So ``every`` adds those
     with other endings, which ``scan_images`` reads or refuses.
     """
-    found, searched = [], 0
-    pending, visited = deque([folder]), set(folder.resolve().parents)
+    found: list[Path] = []
+    pending, visited, searched = deque([folder]), set(folder.resolve().parents), 0
     while pending:
         place = pending.popleft()
         if place.resolve() in visited:

@@ -1,6 +1,7 @@
 """One image's class, the concepts behind it, and what a person's corrections change."""
 
 import base64
+import copy
 import html
 import io
 import math
@@ -107,7 +108,7 @@ def explain(
             ``{"streaks": "irregular"}``. A yes-or-no concept also takes ``yes`` and ``no``.
     """
     run = run if isinstance(run, Run) else load_run(run)
-    model = concept_model(run.model, "An explanation")
+    model = copy.deepcopy(concept_model(run.model, "An explanation")).cpu().eval()
     named = {each.name: each for each in attributes(model.schema)}
     labels = torch.full((1, len(model.schema.concepts)), torch.nan)
     corrections = {} if corrections is None else dict(corrections)  # a table's row will do

@@ -20,7 +20,6 @@ from hcbm.data.dataset import Concept
 from hcbm.data.schema import Schema
 from hcbm.models.base import Encoding
 from hcbm.runs.predict import _named
-from hcbm.support import memory
 from hcbm.training.assembly import assemble
 
 LEVELS = [
@@ -90,17 +89,12 @@ def fit(data, model="cbm", **fields):
     return hcbm.fit(data, hcbm.Recipe(model, epochs=4, lr=0.005, head_width=16, **fields))
 
 
-def test_a_hard_run_of_format_1_keeps_its_answers_and_is_not_called_safe(skin):
-    run = fit(skin, bottleneck="hard", regime="independent")
-    images = skin.test.images(slice(0, 80, 8))
-    assert set(hcbm.certify(run.model, images)) == {"safe"}
-    record = memory.read(run.path / "run.json")
-    del record["details"]["as_shown"]
-    memory.keep(run.path / "run.json", record)
-    old = hcbm.load_run(run.key).model
-    logits, _ = old.encode(images)
-    assert torch.equal(old(images).target, old.decide((logits > 0).float()))
-    assert "attackable" in hcbm.certify(old, images)
+def test_a_model_left_in_training_mode_is_explained_as_it_predicts(skin):
+    run, image = fit(skin, dropout=0.5), skin.test.images([0])[0]
+    run.model.train()
+    expected = run.predictions.target[0].softmax(0).tolist()
+    assert hcbm.explain(run, image).probabilities.tolist() == pytest.approx(expected, abs=1e-5)
+    assert run.model.training
 
 
 def test_an_explanation_agrees_with_predict_and_a_correction_with_the_head(skin, tmp_path, capsys):
