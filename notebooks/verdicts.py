@@ -29,7 +29,6 @@ from itertools import permutations, product
 
 import numpy as np
 import pandas as pd
-from scipy.stats import binomtest
 
 import hcbm
 from hcbm.book.parameters import read_parameters
@@ -152,8 +151,7 @@ def effect(title, values, **rule):
 
 def success_rate(row, level):
     """An attack's rate in percent, with Clopper and Pearson's exact interval."""
-    test = binomtest(int(row["success"]), int(row["attacked"]))
-    return 100 * np.array([test.statistic, *test.proportion_ci(level)])
+    return 100 * np.array(attacks.share_interval(int(row["success"]), int(row["attacked"]), level))
 
 
 def difference(first, second, level):
