@@ -43,7 +43,11 @@ from hcbm.models.shortlist import ShortList
 from hcbm.report import findings, style
 from hcbm.report.page import PAGE, bullets, save_tables, say, show_figure, show_source, show_table
 
-by_profile = {"smoke": {"images": 8}, "quick": {"images": 48}, "paper": {"images": 1024}}
+by_profile = {
+    "smoke": {"size": 15, "images": 8},
+    "quick": {"images": 48},
+    "paper": {"images": 1024},
+}
 settings = read_parameters(
     "binds", profile, by_profile, size=size, seed=seed, images=images, classes=classes,
     concepts=concepts, signal=signal, per_class=per_class, epochs=epochs, device=device, out=out,
@@ -84,12 +88,15 @@ show_source(ShortList.scores, ShortList.gaps, ShortList.allowed)
 #    some images' true concepts and true class, so that corrections work.
 # 2. **Choose the reach and the trust** on the validation images. We shorten the lists for as long
 #    as the drop in accuracy stays within a limit, the *allowance*. A validation set is small, so
-#    half a standard error is added to the measured drop, as a margin.
+#    half a standard error is added to the measured drop, as a margin. Dropping a rare class would
+#    cost little accuracy, so we also stop before any one class loses a fifth of the training and
+#    validation images that the free hybrid gets right.
 #
-# `shortlist=0.01` allows a drop of one point in accuracy.
+# `shortlist=0.01` allows a drop of one point in accuracy. Fewer than 100 validation images cannot
+# show a drop that small, so they are refused.
 
 # %% tags=["definitions"]
-HYBRID = hcbm.Recipe("cbm_res", lr=0.005, dropout=0.2)
+HYBRID = hcbm.Recipe.paper("cbm_res", lr=0.005, dropout=0.2)
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
@@ -266,7 +273,7 @@ say(
 # the shortest lists, which hold only the best-scoring class. That makes the model a hard CBM.
 
 # %% tags=["definitions"]
-ON_FEATURES = hcbm.Recipe("cbm_res", backbone="resnet18.a1_in1k", lr=0.001, views=0)
+ON_FEATURES = hcbm.Recipe.paper("cbm_res", backbone="resnet18.a1_in1k", lr=0.001, views=0)
 
 
 def after_correction(run, data):
@@ -288,12 +295,12 @@ def on_shapes(plan):
         add_curve(plan, hcbm.concept_shapes(count, k), HYBRID, 100, case)
 
 
-@hcbm.experiment("shortlist_wbcatt")
+@hcbm.experiment("shortlist_wbcatt", overlap="keep", symmetry="all")
 def on_cells(plan, data):
     add_curve(plan, data, ON_FEATURES, 300, "WBCAtt, ResNet-18")
 
 
-@hcbm.experiment("shortlist_cub")
+@hcbm.experiment("shortlist_cub", overlap="keep")
 def on_birds(plan, data):
     add_curve(plan, data, ON_FEATURES, "all", "CUB, ResNet-18")
     dino = replace(ON_FEATURES, backbone="facebook/dinov2-small")
@@ -425,7 +432,7 @@ PREPARED = {
 }
 
 
-@hcbm.experiment("shortlist_training")
+@hcbm.experiment("shortlist_training", overlap="keep")
 def with_preparation(plan, data):
     for case, fields in PREPARED.items():
         add_curve(plan, data, replace(ON_FEATURES, **fields), "all", case, allowances=[0.01])
@@ -470,9 +477,9 @@ bullets(*verdicts)
 # - **A longer list binds less.** The side channel chooses among the list's classes, and an attack
 #   can change that choice.
 # - **The allowance is met on validation images.** On new images the cost can be higher.
-# - **A rare class can be lost.** Leaving it off every list may cost less than one point of
-#   accuracy. With uneven classes, pass `balance_classes=True`. The allowance then applies to
-#   balanced accuracy, in which every class counts equally.
+# - **One class can lose more than the allowance,** which is a limit on the total. With uneven
+#   classes, `hcbm.Recipe` applies it to balanced accuracy, in which every class counts equally.
+#   The tables above use `Recipe.paper`, which applies it to plain accuracy.
 # - **The probabilities are no longer a confidence.** They are shared among the list's classes, so a
 #   list of one always gives 100%, right or wrong.
 #

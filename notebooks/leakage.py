@@ -35,7 +35,7 @@ import pandas as pd
 import hcbm
 from hcbm.analysis.leakage import sis
 from hcbm.book.parameters import read_parameters
-from hcbm.models.layers import true_logits
+from hcbm.models.layers import strong_yes, true_logits
 from hcbm.report import findings, plots, style
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_source, show_table
 
@@ -61,7 +61,7 @@ settings = read_parameters(
 # $$
 
 # %% tags=["remove-input"]
-show_source(true_logits)
+show_source(true_logits, strong_yes)
 
 # %% [markdown]
 # A person's time is short, so the order of the corrections matters. We try three orders: a random
@@ -99,7 +99,7 @@ def measure(run, data):
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
-base = hcbm.Recipe("cbm", epochs=settings.epochs)
+base = hcbm.Recipe.paper("cbm", epochs=settings.epochs)
 recipes = recipes_from(base, weight=settings.concepts, head_width=50)  # λ = 1, on a sum
 table = hcbm.sweep(data, recipes, settings.size, settings.seeds)
 runs = [hcbm.load_run(row.key, recipes[row.model]) for row in table.itertuples()]
@@ -149,14 +149,14 @@ show_response(table)
 def on_shapes(plan):
     sets = hcbm.concept_shapes(10, 9), hcbm.concept_shapes(21, 5)
     for seed, shapes in product(range(5), sets):
-        recipes = recipes_from(hcbm.Recipe("cbm"), len(shapes.concept_names), head_width=50)
+        recipes = recipes_from(hcbm.Recipe.paper("cbm"), len(shapes.concept_names), head_width=50)
         labels = {"data": shapes.name, "ceiling": round(hcbm.bayes_ceiling(shapes), 6)}
         plan.sweep(shapes, recipes, 100, seed, measure, **labels)
 
 
-@hcbm.experiment("reliance_cub")
+@hcbm.experiment("reliance_cub", overlap="keep")
 def on_birds(plan, data):
-    base = hcbm.Recipe("cbm", backbone="resnet18.a1_in1k", lr=0.001)
+    base = hcbm.Recipe.paper("cbm", backbone="resnet18.a1_in1k", lr=0.001)
     weight = 0.01 * len(data.concept_names)
     recipes = recipes_from(base, weight, head_width=0, balance_concepts=True)
     for seed in range(3):
@@ -167,11 +167,11 @@ def on_birds(plan, data):
 # On CUB a correction sets a whole attribute, such as all the wing's colours. CUB's concepts are
 # fixed by the species, so a model that relies on them should make no errors once all are corrected.
 #
-# The joint and sequential heads take logits, which puts them at a disadvantage. No logit means
-# *certainly yes*, so a correction to *yes* gives them a high logit instead: the 95th percentile of
-# that concept's logits on the training images. But if a concept is present in under 5% of the
-# images, that logit belongs to an image without it, and still means *no*. So it is fairer to
-# compare the independent CBM with the model labelled *CBM*, which is joint but takes probabilities.
+# The joint and sequential heads take logits, and no logit means *certainly yes*. So
+# {cite:t}`koh2020` correct to *yes* with the 95th percentile of that concept's logits on the
+# training images. But if a concept is present in under 5% of the images, that logit belongs to an
+# image without it, and still means *no*. We therefore use the median of the concept's positive
+# logits wherever that is higher, and likewise for *no*.
 
 # %% tags=["remove-input"]
 birds = hcbm.recorded("reliance_cub")

@@ -75,7 +75,7 @@ def test_choosing_on_validation_does_not_mix_two_data_sets():
     ).assign(model="cbm", size=50, seed=0, key=[*"1234"])
     with pytest.raises(ValueError, match="differ in 'data'"):
         hcbm.best_on_validation(table)
-    with pytest.raises(ValueError, match="several runs with one seed.*begin with: set"):
+    with pytest.raises(ValueError, match=r"several runs with one seed.*begin with: set"):
         hcbm.best_on_validation(table.rename(columns={"data": "set"}))
     assert hcbm.best_on_validation(table, by="data")["key"].tolist() == ["1", "4"]
     with pytest.raises(ValueError, match="no val_accuracy column"):

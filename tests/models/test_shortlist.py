@@ -98,9 +98,10 @@ def rare_twin(rare_in_val):
     return replace(data, train=thinned(data.train, 8), val=thinned(data.val, rare_in_val))
 
 
-def test_a_list_keeps_a_class_that_would_cost_little_to_drop():
-    data, recipe = rare_twin(1), hcbm.Recipe.paper("cbm_res", epochs=10, lr=0.01, shortlist=0.01)
-    found = hcbm.fit(data, recipe).predictions.target.argmax(dim=1)
+@pytest.mark.parametrize("balance", [False, True])
+def test_a_list_keeps_a_class_that_would_cost_little_to_drop(balance):
+    recipe = hcbm.Recipe("cbm_res", epochs=10, lr=0.01, shortlist=0.05, balance_classes=balance)
+    found = hcbm.fit(data := rare_twin(2), recipe).predictions.target.argmax(dim=1)
     assert (found[data.test.targets == 3] == 3).double().mean() > 0.95
 
 
@@ -115,7 +116,7 @@ def test_a_list_keeps_a_class_that_would_cost_little_to_drop():
 def test_a_list_is_refused_where_validation_cannot_keep_its_allowance(store, make, message):
     data, size = make()
     with pytest.raises(ValueError, match=message):
-        hcbm.fit(data, hcbm.Recipe("cbm_res", shortlist=0.01), size)
+        hcbm.fit(data, hcbm.Recipe("cbm_res", epochs=1, shortlist=0.01), size)
     assert not list(store.glob("runs/*"))
 
 
@@ -137,6 +138,7 @@ def test_no_attack_succeeds_on_a_certified_image(fitted, listed, shapes):
         assert not result.success[safe].any()
 
 
+@pytest.mark.slow
 def test_the_attack_finds_the_other_classes_in_a_longer_list(listed, shapes):
     model = copy.deepcopy(listed.model)
     model.shortlist.reach.fill_(4)
@@ -148,6 +150,7 @@ def test_the_attack_finds_the_other_classes_in_a_longer_list(listed, shapes):
     assert model.allowed(images).gather(1, reached)[result.success].all()
 
 
+@pytest.mark.slow
 def test_predict_explain_and_the_export_give_the_same_list(listed, shapes, tmp_path):
     images = shapes.test.images(slice(0, 80, 8)).contiguous()
     allowed = listed.model.allowed(images)
@@ -198,17 +201,6 @@ def test_a_class_that_could_evade_its_list_is_refused():
 def test_a_search_cannot_choose_the_allowance():
     with pytest.raises(ValueError, match="which shortlist does not change"):
         hcbm.tune(twins(), "cbm_res", space={"shortlist": [0, 1]})
-
-
-def test_with_balance_the_list_keeps_a_rare_class():
-    def rare(split):
-        rows = (split.targets != 3) | (torch.arange(400) < 12)  # which leaves it 3 of 303
-        return split.images()[rows], split.targets[rows], split.concepts[rows]
-
-    data = hcbm.from_tensors(*map(rare, twins().splits.values()))
-    recipe = hcbm.Recipe("cbm_res", epochs=10, lr=0.01, shortlist=0.05)
-    runs = [hcbm.fit(data, replace(recipe, balance_classes=each)) for each in (False, True)]
-    assert [run.metrics["balanced_accuracy"] for run in runs] == pytest.approx([0.75, 1])
 
 
 def test_numbers_are_refused():

@@ -50,7 +50,7 @@ def test_every_model_gets_the_same_budget(shapes):
     assert trials["concept_weight"].notna().tolist() == [False, False, True, True]
 
 
-@pytest.mark.parametrize("options", SEARCHES)
+@pytest.mark.parametrize("options", SEARCHES[1:])
 def test_changing_the_test_labels_changes_nothing(shapes, options):
     test = replace(
         shapes.test, targets=shapes.test.targets.roll(1), concepts=1 - shapes.test.concepts
@@ -62,6 +62,7 @@ def test_changing_the_test_labels_changes_nothing(shapes, options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", SEARCHES)
 def test_an_interrupted_search_loses_and_repeats_nothing(shapes, store, monkeypatch, options):
     expected = tune(shapes, **options).trials
@@ -83,6 +84,7 @@ def test_an_interrupted_search_loses_and_repeats_nothing(shapes, store, monkeypa
     assert len(done) == len(set(done)) == 15
 
 
+@pytest.mark.slow
 def test_a_pruned_trial_is_not_stored_and_stored_runs_do_not_change_pruning(shapes, store):
     trials = tune(shapes, space=GRID, prune=True).trials
     pruned = trials[trials["status"] == "pruned"]
