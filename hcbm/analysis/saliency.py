@@ -1,12 +1,14 @@
 """Saliency maps from a concept to the pixels, by Captum."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from hcbm.analysis.evidence import concept_model
+from hcbm.support.arrays import as_tensor, numbered
 from hcbm.support.checks import one_of, unit_images, whole
 from hcbm.support.machine import full_precision, pick_device
 from hcbm.training.assembly import seeded, threads_for
@@ -19,8 +21,8 @@ SMOOTHING, BASELINE_NOISE = 0.15, 0.25  # standard deviations, in pixel units
 @full_precision()
 def saliency(
     model: nn.Module,
-    images: Tensor,
-    concept: str | int | Sequence[int] | Tensor,
+    images: Tensor | ArrayLike,
+    concept: Tensor | ArrayLike,
     method: str = "ig_noise",
     *,
     steps: int = 32,
@@ -32,7 +34,7 @@ def saliency(
     Args:
         model: A model with concepts.
         images: Floats in [0, 1], N x 3 x H x W.
-        concept: A name, a column's number, or a number for each image.
+        concept: A name or a column's number: one for all, or one for each image.
         method: ``gradients``; ``smoothgrad``, their mean over noisy copies; or Integrated
             Gradients from a black image (``ig_zero``) or from Gaussian noise (``ig_noise``).
         steps: SmoothGrad's copies, or the points on Integrated Gradients' path.
@@ -41,13 +43,10 @@ def saliency(
     """
     method, steps = one_of("method", method, METHODS), whole("steps", steps, low=2)
     names = [each.name for each in concept_model(model, "Saliency").schema.concepts]
-    images, where = unit_images(images).detach().float().cpu(), pick_device(device)
-    if isinstance(concept, str):
-        concept = names.index(one_of("concept", concept, names))
-    columns = torch.as_tensor(concept).cpu()
-    if columns.numel() not in (1, len(images)) or not set(columns.flatten().tolist()) <= {
-        *range(len(names))
-    }:
+    pixels, where = unit_images(as_tensor("images", images)), pick_device(device)
+    images, columns = pixels.detach().float().cpu(), numbered("concept", concept, names).cpu()
+    columns = columns.flatten()
+    if len(columns) not in (1, len(images)) or set(columns.tolist()) - set(range(len(names))):
         allowed = f"a number from 0 to {len(names) - 1}, or one for each image"
         raise ValueError(f"concept must be a name, {allowed}, not {concept!r}.")
 

@@ -6,14 +6,16 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hcbm.analysis.metrics import finite
 from hcbm.data.attributes import attributes
 from hcbm.models.backbone import ReadyFeatures
-from hcbm.models.base import Model, is_pure
+from hcbm.models.base import Model, Output, is_pure
+from hcbm.support.arrays import as_tensor
 from hcbm.support.checks import number, unit_images
 from hcbm.support.progress import progress
 from hcbm.training.assembly import check_seam, threads_for
@@ -25,7 +27,7 @@ Matrix = NDArray[np.float64]
 
 
 @torch.no_grad()
-def certify(model: nn.Module, images: Tensor, *, time_limit: float = 10) -> list[str]:
+def certify(model: nn.Module, images: Tensor | ArrayLike, *, time_limit: float = 10) -> list[str]:
     """For each image, whether any concept attack could succeed, at any epsilon.
 
     ``safe`` is a proof that none can. ``attackable`` means that concept values exist which change
@@ -41,7 +43,7 @@ def certify(model: nn.Module, images: Tensor, *, time_limit: float = 10) -> list
         images: Floats in [0, 1], N x 3 x H x W; or ready features, for a model that takes those.
         time_limit: Seconds for each distinct pair of shown concepts and class.
     """
-    time_limit = number("time_limit", time_limit, 0)
+    time_limit, images = number("time_limit", time_limit, 0), as_tensor("images", images)
     if not isinstance(getattr(model, "backbone", None), ReadyFeatures):
         images = unit_images(images)
     if not can_certify(model):
@@ -52,18 +54,23 @@ def certify(model: nn.Module, images: Tensor, *, time_limit: float = 10) -> list
     if model.schema.regression or model.schema.numeric.any():
         raise ValueError("A certificate has no meaning for a numeric target or concept.")
     model = copy.deepcopy(model).cpu().eval()
-    cases: list[tuple[tuple[bool, ...], int]] = []
     images = images.to("cpu", next(model.parameters()).dtype)
     with threads_for(model):
         check_seam(model, images[:2], 1 - images[:2])
-        if model.shortlist is not None:
-            fixed = is_pure(model) and _sees_one_point(model)
-            lengths = torch.cat([model.allowed(batch) for batch in images.split(32)]).sum(dim=1)
-            return [SAFE if fixed or length == 1 else UNKNOWN for length in lengths]
+        logits, targets = [], []
         for batch in images.split(32):
-            scores, logits = model(batch)
-            present = map(tuple, (model.bottleneck.shown(logits) > 0).tolist())
-            cases += zip(present, scores.argmax(dim=1).tolist(), strict=True)
+            concepts, side = model.encode(batch)
+            free = model.conclude(model.bottleneck(concepts), side)  # which a list would mask
+            if not finite(Output(free, concepts)).all():
+                raise ValueError("The model's outputs are not finite, so nothing can be proved.")
+            logits.append(concepts)
+            targets += free.argmax(dim=1).tolist()
+    if model.shortlist is not None:
+        fixed = is_pure(model) and _sees_one_point(model)
+        lengths = model.shortlist.allowed(torch.cat(logits)).sum(dim=1)
+        return [SAFE if fixed or length == 1 else UNKNOWN for length in lengths]
+    present = map(tuple, (model.bottleneck.shown(torch.cat(logits)) > 0).tolist())
+    cases = list(zip(present, targets, strict=True))
     verdicts = {}
     with progress("Certifying", len(set(cases)), "case") as bar:
         for case in set(cases):

@@ -133,9 +133,8 @@ def reading(table: pd.DataFrame) -> str:
 
 
 def masking_reading(table: pd.DataFrame) -> str:
-    means = (
-        masking_rows(table).groupby("attribute", sort=False)[["own_change", "other_change"]].mean()
-    )
+    scored = masking_rows(table).dropna(subset="own_change")
+    means = scored.groupby("attribute", sort=False)[["own_change", "other_change"]].mean()
     local = means["own_change"] > means["other_change"]
     groups = {"Its own matters more for": local, "The other matters as much or more for": ~local}
     return (

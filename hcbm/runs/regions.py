@@ -16,7 +16,8 @@ from hcbm.analysis.saliency import METHODS, saliency
 from hcbm.data.dataset import Dataset, Regions, Split
 from hcbm.models.base import Model
 from hcbm.runs.attacks import framed
-from hcbm.runs.measure import remembered
+from hcbm.runs.measure import as_stored, remembered
+from hcbm.runs.origin import check_data
 from hcbm.sources.cub.parts import PartRegions
 from hcbm.store.run import Run
 from hcbm.support.checks import listed, one_of, whole
@@ -27,6 +28,11 @@ from hcbm.training.assembly import seeded, threads_for
 RADII = (0.5, 1.0, 2.0)  # of a part's disc, as multiples of the usual
 MASKING = "masking"
 Row = dict[str, Any]
+_SCORES = ("share", "pointing", "uniform", "own_change", "other_change", "other_area")
+UNSCORED = [
+    {"method": method, "radius": 1.0} | dict.fromkeys(_SCORES, torch.nan)
+    for method in (*METHODS, MASKING)
+]
 
 
 @dataclass(frozen=True)
@@ -62,13 +68,19 @@ def locality(
         usual disc around a bird's part). It has the ``share`` of the map inside the region, how
         often its highest pixel is there (``pointing``), and what a ``uniform`` map scores. The
         method ``masking`` has the concept's ``own_change`` when its region is hidden, and the
-        ``other_change`` when another is.
+        ``other_change`` when another is: another concept's, or else the rest of the image. An
+        attribute that has no such image has 0 ``images``, and no scores.
     """
     if not isinstance(runs, Mapping) or not runs:
         raise ValueError(f"runs must map names to runs, like {{'mine': run}}, not {runs!r:.60}.")
+    for run in runs.values():
+        data = check_data(run, data)
+    runs = {str(name): as_stored(run, data, "locality") for name, run in runs.items()}
     known = next(iter(runs.values())).schema.groups
-    groups = [one_of("An attribute", a, known) for a in listed("attributes", attributes or known)]
-    measure = partial(_scores, runs, data, whole("images", images), steps, groups)
+    wanted = listed("attributes", known if attributes is None else attributes)
+    groups = [one_of("An attribute", name, known) for name in wanted]
+    images, steps = whole("images", images), whole("steps", steps, low=2)
+    measure = partial(_scores, runs, data, images, steps, groups)
     settings = ["regions", list(runs), images, steps, groups]
     return pd.DataFrame(remembered(list(runs.values()), data, settings, measure))
 
@@ -106,23 +118,22 @@ def _scores(
     rows: list[Row] = []
     with progress("Saliency", len(groups) * len(models), "set") as bar, threads_for(model):
         for group in groups:
-            sample = _sample(model, data.test, eligible, group, count, first.seed)
-            if sample is None:
-                continue
-            images = framed(model, data.test, sample.rows)
+            draw = partial(_sample, model, data.test, eligible, group, count, first.seed)
+            sample = draw(rival=True) or draw(rival=False)
             for name, each in models.items():
                 about = {"data": data.name, "model": name, "seed": first.seed, "attribute": group}
-                about |= {"images": len(images), "key": runs.get(name, first).key}
-                found = _score_model(each, images, sample, colour, steps)
+                about |= {"images": len(sample.rows) if sample else 0}
+                about |= {"key": runs.get(name, first).key}
+                found = _score_model(each, data.test, sample, colour, steps) if sample else UNSCORED
                 rows += [about | row for row in found]
                 bar.update()
     return rows
 
 
 def _score_model(
-    model: Model, images: Tensor, sample: Sample, colour: Tensor, steps: int
+    model: Model, split: Split, sample: Sample, colour: Tensor, steps: int
 ) -> list[Row]:
-    rows: list[Row] = []
+    rows, images = list[Row](), framed(model, split, sample.rows)
     for method in METHODS:
         maps = saliency(model, images, sample.columns, method, steps=steps)
         for radius, masks in sample.own.items():
@@ -145,9 +156,18 @@ def _means(scores: Mapping[str, Tensor]) -> Row:
 
 
 def _sample(
-    model: Model, split: Split, eligible: Tensor, group: str, count: int, seed: int
+    model: Model,
+    split: Split,
+    eligible: Tensor,
+    group: str,
+    count: int,
+    seed: int,
+    rival: bool,
 ) -> Sample | None:
-    """Random images in which the attribute is in view, and every model rightly finds it."""
+    """Random images in which the attribute is in view, and every model rightly finds it.
+
+    The other region is a ``rival`` concept's that lies apart, or else the rest of the image.
+    """
     if (regions := split.regions) is None:
         raise ValueError("Scoring saliency needs the concepts' regions, which this data lacks.")
     by_radius: dict[float, Regions] = {1.0: regions}
@@ -165,6 +185,7 @@ def _sample(
                 framed_masks(model, regions, row, firsts),
             )
             apart = rivals[2 * (rivals & usual).sum(dim=(1, 2)) < rivals.sum(dim=(1, 2))]
+            apart = apart if rival else ~usual[None]
             if all(mask.any() for mask in own) and len(apart):
                 rows.append(row)
                 columns.append(present[0])

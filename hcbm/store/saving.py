@@ -192,6 +192,7 @@ def _to_rebuild(plan: PlannedRun, data: Dataset) -> dict[str, Any]:
         "own": own,
         "declared": "model" in own and declared | {"reads": recipe.kind.reads},
         "code": plan.code.hash,
+        "start": recipe.finetune and plan.start and plan.start.digest,
         "features": data.features,
         "image_shape": backbone and list(backbone.shape),
         "backbone_config": getattr(backbone, "config", None),

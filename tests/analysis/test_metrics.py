@@ -24,6 +24,18 @@ def test_missing_labels_do_not_count():
     assert hcbm.mpo(LOGITS, labels).tolist() == [1, 0.5, 0]
 
 
+@pytest.mark.parametrize("measure", [hcbm.mpo, hcbm.concept_accuracy])
+def test_arrays_serve_as_tensors_and_probabilities_are_refused(measure):
+    labels = torch.ones(4, 3)
+    expected = measure(LOGITS, labels)
+    assert torch.equal(measure(LOGITS.numpy()[::-1], labels.long().tolist()), expected)
+    assert torch.equal(measure((LOGITS > 0).numpy(), labels.bool().numpy()), expected)
+    with pytest.raises(ValueError, match="like probabilities"):
+        measure(LOGITS.sigmoid(), labels)
+    with pytest.raises(ValueError, match="NaN"):
+        measure(LOGITS.log(), labels)
+
+
 def test_mpo_refuses_numbers_and_mismatched_shapes():
     with pytest.raises(ValueError, match="no meaning"):
         hcbm.mpo(LOGITS, torch.full((4, 3), 2.0))

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -36,6 +37,12 @@ def test_a_model_of_the_top_half_puts_all_its_attribution_there(top_half, images
     assert share_inside(maps, TOP).tolist() == pytest.approx([1, 1, 1])
     assert pointing(maps, TOP).tolist() == [1, 1, 1]
     assert torch.equal(maps, hcbm.saliency(top_half, images, 1, method, steps=4))
+
+
+def test_arrays_and_names_serve_as_tensors_do(top_half, images):
+    expected = hcbm.saliency(top_half, images, torch.tensor([2, 0, 1]), "gradients")
+    for concepts in (np.array(["c2", "c0", "c1"]), np.array([1, 0, 2], np.uint8)[::-1]):
+        assert torch.equal(hcbm.saliency(top_half, images.numpy(), concepts, "gradients"), expected)
 
 
 def test_masking_moves_it_only_from_the_top_half(top_half, images):

@@ -46,6 +46,15 @@ def test_a_solver_out_of_time_never_says_safe(monkeypatch):
     assert hcbm.certify(model, images) == ["unknown"] * 2
 
 
+@pytest.mark.parametrize("fields", [{}, {"shortlist": 0.01}])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_outputs_that_are_not_finite_are_never_safe(fields, value):
+    model = head(0, bottleneck="hard", **fields).eval()
+    model.readout.bias[0] = value
+    with pytest.raises(ValueError, match="not finite"):
+        hcbm.certify(model, torch.zeros(2, 3, 64, 64).numpy())
+
+
 def test_a_hybrid_is_refused_by_name():
     with pytest.raises(ValueError, match="CBMRes's does not"):
         hcbm.certify(assemble(hcbm.Recipe("cbm_res"), SCHEMA, 0), torch.zeros(1, 3, 64, 64))

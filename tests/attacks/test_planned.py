@@ -8,6 +8,8 @@ import hcbm
 from hcbm.attacks.success import fooled
 from hcbm.cli import main
 from hcbm.data.dataset import Concept
+from hcbm.data.schema import Schema
+from hcbm.training.assembly import assemble
 
 
 @pytest.fixture
@@ -123,3 +125,25 @@ def test_no_success_contradicts_a_certificate(fitted, sample):
     assert {v for v, won in zip(verdicts, result.success, strict=True) if won} == {"attackable"}
     assert set(hcbm.certify(hard, sample[0])) == {"safe"}
     assert set(hcbm.attack(hard, *sample, "planned").outcomes) <= {"no_plan", "misclassified"}
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "expected"),
+    [
+        ("cbm", "planned", [0, 4, 0, 399.5]),
+        ("cbm_res", "planned", [2, 3, 3, 1107.9]),
+        ("cbm", "masked", [4, 5, 9, 48.0]),
+    ],
+)
+def test_the_numbers_of_attacks_are_pinned(model, method, expected):
+    """If a change moves these on purpose, raise ``REVISIONS["attack"]``."""
+    source = torch.Generator().manual_seed(0)
+    schema = Schema(list("abc"), [Concept("x"), Concept("y")], [(0.5, 0.5)] * 2, (0, 1))
+    network = assemble(hcbm.Recipe.paper(model, head_width=8), schema, 0).double().eval()
+    for name, values in sorted(network.named_parameters()):
+        noise = torch.rand(values.shape, generator=source, dtype=torch.float64) - 0.5
+        values.data = noise * (6 / values[0].numel() ** 0.5 if name.endswith("weight") else 0.1)
+    images = torch.randint(256, (3, 3, 64, 64), generator=source).double() / 255
+    result = hcbm.attack(network, images, network(images).target.argmax(dim=1), method, steps=12)
+    moved = (result.images - images).abs().sum().item()
+    assert [*result.passes.tolist(), moved] == pytest.approx(expected, rel=1e-3)
