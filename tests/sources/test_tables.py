@@ -102,6 +102,7 @@ def test_kinds_and_missing_values_can_be_given(table):
         ("slideID", [4, 9, 7], "is an identifier"),
         ("code", [f"k{row}" for row in range(N)], "identifiers or free text"),
         ("Comments", ["blurred", "", "dark"], "is free text"),
+        ("Remarks", ["checked", ""], "is free text"),
         ("mask", ["a.png", "b.png", "c.png"], "holds file names"),
         ("taken", ["2024-01-02", "2024-03-04", "5/6/2024"], "holds dates"),
         ("class_number", [0, 1], "repeats the target"),

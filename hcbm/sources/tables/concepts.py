@@ -43,6 +43,7 @@ NOT_CONCEPTS = {
     "is free text": r"(.* )?(notes?|comments?|remarks?|description|caption|url)",
     "describes a split": r"split|fold|is (train|test|val)\w*( image)?",
 }
+NEVER_ASKED = re.compile(r"unnamed|(?i:notes?|comments?|remarks?)$")
 NUMBER_LIKE = re.compile(r"[-+−]?[.,]?\d[\d.,eE+\-%'’\s]*")
 DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4}))([ T].*)?")
 
@@ -139,7 +140,7 @@ def _why_not(table: Table, column: str, target: str) -> str | None:
     yes_or_no = levels <= ANSWERS or is_ticked(table, column)
     for reason, names in NOT_CONCEPTS.items():
         # A yes/no column called 'no' or 'has notes' is a concept all the same.
-        exempt = yes_or_no and "split" not in reason and not column.startswith("unnamed")
+        exempt = yes_or_no and "split" not in reason and not NEVER_ASKED.match(column)
         if re.fullmatch(names, words(column)) and not exempt:
             return reason
     if all(DATE.fullmatch(cell) for cell in cells):

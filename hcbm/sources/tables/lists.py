@@ -46,7 +46,8 @@ def listed_values(cells: Collection[str], asked: bool = False) -> dict[str, list
         plain = not asked and not any(map(WRITTEN_LIST.fullmatch, cells))
         return {} if plain and all(bands) else lists  # as in [0, 10] and [10-20]
     # The mark that leaves the fewest values comes first. Another must divide what that leaves.
-    marks, parts = [], set(cells)
+    marks: list[str] = []
+    parts = set(cells)
     for mark in sorted((*SURE, *LIKELY), key=lambda mark: len(_parts(mark, cells))):
         if _divides(mark, parts):
             marks, parts = [*marks, mark], _parts(mark, parts)
