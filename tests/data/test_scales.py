@@ -9,6 +9,7 @@ import hcbm
 from hcbm.data.levels import EACH_ITS_OWN
 from hcbm.data.scales import with_scale
 from hcbm.runs.origin import check_data, data_of
+from hcbm.store.migration import FORMAT
 from hcbm.support import memory
 from hcbm.support.files import digest
 
@@ -94,9 +95,9 @@ def test_a_run_keeps_its_scale_for_new_images_and_for_its_data(tmp_path, old):
     data = with_scale(loaded, EACH_ITS_OWN) if old else loaded
     run = hcbm.fit(data, hcbm.Recipe("cbm", epochs=1))
     if old:
-        record = memory.read(run.path / "run.json")
+        record, _ = memory.read_with_format(run.path / "run.json", FORMAT)
         del record["schema"]["scale"]
-        memory.keep(run.path / "run.json", record)
+        memory.keep(run.path / "run.json", record, FORMAT)
     run, paths = hcbm.load_run(run.key), data.test.pixels.paths
     stored = run.predictions.target.softmax(1).amax(1).tolist()
     assert hcbm.predict(run, paths)["probability"].tolist() == pytest.approx(stored, abs=1e-6)
