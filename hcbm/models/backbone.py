@@ -47,10 +47,6 @@ class Backbone(nn.Module, ABC):
     crop_from: tuple[int, int] | None = None  # if it crops: the range of a scaled shorter side
     large = True  # enough to gain from several threads
 
-    @property
-    def side(self) -> int:
-        return max(self.shape)
-
     def frame(self, images: Tensor) -> Tensor:
         """Float images of any size, brought to this backbone's own."""
         return scale(images, self.shape)

@@ -7,9 +7,9 @@ import torch
 
 import hcbm
 from hcbm import Recipe
-from hcbm.models.pretrained import TimmBackbone, create_network
+from hcbm.models.pretrained import create_network
 from hcbm.sources.export import export
-from hcbm.training import feeds
+from hcbm.training import cache, feeds
 from hcbm.training.assembly import seeded
 from hcbm.training.problem import adapt, prepare, pretrained
 
@@ -25,17 +25,15 @@ def prepared(data, recipe, rows):
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     export(hcbm.concept_shapes(per_class=5), folder)
-    return hcbm.load(folder)
+    return hcbm.load(folder, symmetry="all")
 
 
 @pytest.fixture
 def extracted(monkeypatch):
-    """How many images have been through a backbone."""
-    counts, forward = [], TimmBackbone.forward
-    monkeypatch.setattr(
-        TimmBackbone, "forward", lambda s, x: (counts.append(len(x)), forward(s, x))[1]
-    )
-    return counts
+    """The cache files that have been written."""
+    paths, keep = [], cache.keep_blob
+    monkeypatch.setattr(cache, "keep_blob", lambda path, x: (paths.append(path), keep(path, x)))
+    return paths
 
 
 @pytest.mark.parametrize(
@@ -68,6 +66,7 @@ def test_fine_tuning_on_one_image_at_a_time_names_batchnorm(files):
         hcbm.fit(files, replace(TINY, finetune=True, views=None, image_size=32, batch_size=1))
 
 
+@pytest.mark.slow
 def test_stochastic_depth_follows_the_runs_seed(files, monkeypatch, tmp_path):
     recipe = Recipe("cbm", backbone="tiny_vit_11m_224", weights="random", epochs=1, finetune=True)
     outputs = []
@@ -90,20 +89,20 @@ def test_a_damaged_backbone_is_named_and_redone(files):
 
 def test_features_are_cached_by_content(files, extracted, tmp_path, store):
     hcbm.fit(files, TINY)
-    assert sum(extracted) == 3 * 20 + 20 + 10
+    assert len(extracted) == 3 * 20 + 20 + 10
     extracted.clear()
     export(hcbm.concept_shapes(per_class=5), tmp_path)
-    hcbm.fit(hcbm.load(tmp_path), replace(TINY, model="cbm"), seed=1)
-    assert sum(extracted) == 0
+    hcbm.fit(hcbm.load(tmp_path, symmetry="all"), replace(TINY, model="cbm"), seed=1)
+    assert len(extracted) == 0
 
-    cut, zeroed, *_ = sorted(store.glob("cache/features-*/*/*-1"))
+    cut, zeroed, *_ = sorted(store.glob("cache/features-*/*/*-1-*"))
     cut.write_bytes(b"cut short")
     zeroed.write_bytes(bytes(zeroed.stat().st_size))
     with pytest.warns(RuntimeWarning, match=f"{cut.name} is damaged, and is redone. So are 1 more"):
         hcbm.fit(files, TINY, seed=2)
-    assert sum(extracted) == 2
+    assert len(extracted) == 2
     hcbm.fit(files, replace(TINY, image_size=32))
-    assert sum(extracted) == 2 + 90
+    assert len(extracted) == 2 + 90
 
 
 def test_training_sees_every_view_and_evaluation_the_first(files):
@@ -137,22 +136,24 @@ def test_weights_that_cannot_be_had_are_never_replaced(files, tmp_path, store):
     assert not list(store.glob("runs/*"))
 
 
-def test_defaults_follow_the_data(files):
-    def with_images(count, shape):
-        rows = [0] * count
-        pixels = replace(files.train.pixels.take(rows), shapes=(shape,) * count)
-        train = replace(
-            files.train,
-            pixels=pixels,
-            targets=files.train.targets[rows],
-            concepts=files.train.concepts[rows],
-        )
-        recipe = adapt(replace(TINY, views=None), replace(files, train=train))
-        return recipe.backbone, recipe.image_size, recipe.views
-
-    assert with_images(1000, (375, 500)) == ("test_resnet.r160_in1k", 224, 4)
-    assert with_images(6000, (129, 128))[1:] == (128, 1)
-    assert with_images(100_000, (64, 64))[1:] == (64, 0)
+@pytest.mark.parametrize(
+    ("count", "shape", "fields", "expected"),
+    [
+        (1000, (375, 500), {}, (224, "mirror")),
+        (1000, (160, 64), {"mirror": False}, (101, 0)),
+        (10_001, (129, 128), {}, (128, 0)),
+        (10_001, (16, 16), {"finetune": True}, (32, "mirror")),
+        (1000, (375, 500), {"frame": "crop"}, (224, 4)),
+        (6000, (160, 64), {"frame": "crop"}, (64, 1)),
+        (10_001, (64, 64), {"frame": "crop", "finetune": True}, (64, "fresh")),
+    ],
+)
+def test_defaults_follow_the_data(files, count, shape, fields, expected):
+    train = files.train.take(torch.zeros(count, dtype=torch.long))
+    train = replace(train, pixels=replace(train.pixels, shapes=(shape,) * count))
+    recipe = adapt(replace(TINY, views=None, **fields), replace(files, train=train))
+    assert (recipe.image_size, recipe.views) == expected
+    assert recipe.backbone == "test_resnet.r160_in1k"
 
 
 def test_files_train_as_tensors_do_within_the_memory_budget(files, monkeypatch):
@@ -177,12 +178,14 @@ def test_a_packed_problem_needs_no_files(recipe, tmp_path, store):
     torch.testing.assert_close(packed.train.feed(rows, rows), expected)
 
 
+@pytest.mark.slow
 def test_a_small_run_on_cub(shared):
     data = hcbm.load(shared / "cub", classes=["Laysan Albatross", "Cardinal", "Indigo Bunting"])
-    recipe = Recipe("cbm_res", backbone="resnet18.a1_in1k", lr=1e-3, epochs=30, views=1)
+    recipe = Recipe("cbm_res", backbone="resnet18.a1_in1k", lr=1e-3, epochs=30)
     assert hcbm.fit(data, recipe, size=10).metrics["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_small_run_on_wbcatt(shared):
     data = hcbm.load(shared / "wbcatt", classes=["Lymphocyte", "Basophil"])
     run = hcbm.fit(data, Recipe("cbm_res", backbone="resnet18.a1_in1k", lr=1e-3), size=30)

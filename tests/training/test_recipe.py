@@ -44,6 +44,8 @@ def test_fields_that_a_model_ignores_do_not_make_another_run():
         ({"bottleneck": "firm"}, "soft, hard, logit, not 'firm'"),
         ({"finetune": True}, "finetune needs a backbone"),
         ({"backbone": "resnet18", "finetune": True, "views": 3}, "0 or 'fresh'"),
+        ({"backbone": "resnet18", "views": "mirror", "mirror": False}, "contradicts"),
+        ({"frame": None}, "whole, crop, not None"),
     ],
 )
 def test_bad_fields_are_named(fields, message):
