@@ -39,7 +39,8 @@ def read_tables(path: Path | pd.DataFrame, options: Options) -> Dataset:
     name = folder.resolve().name if path.is_dir() or path.stem == "labels" else path.stem
     if not (files := find_tables(path, notes)):
         options = replace(options, image_root=path, task=options.task or "classification")
-        table = frame_table(class_folders(path, notes), f"the folder {name}", options, notes)
+        frame = class_folders(path, notes, options.release)
+        table = frame_table(frame, f"the folder {name}", options, notes)
         return replace(_assemble(table, folder, {}), name=name)
     export = read_description(next(iter(files)))
     if export and not options.target and options.task is None:
@@ -101,7 +102,7 @@ def _assemble(
     table, kept, before = table.take(rows), kept[rows], [given[row] or "train" for row in rows]
     origins = [table.where(row, roles.image) for row in range(len(table))]
     images = scan_images([paths[row] for row in rows], origins)
-    splits, groups = assign_splits(table, roles, before, kept, images, folder, files, warnings)
+    splits, groups = assign_splits(table, roles, before, kept, images, folder, files)
 
     members = [[i for i, split in enumerate(splits) if split == name] for name in SPLITS]
     whole = Split(images, kept, values, groups=groups)

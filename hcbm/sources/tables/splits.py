@@ -107,7 +107,6 @@ def assign_splits(
     images: ImageFiles,
     folder: Path | None,
     files: dict[str, str],
-    warnings: list[str],
 ) -> tuple[list[str], tuple[str, ...] | None]:
     """Each row's split, and its group. A row whose split is not given counts as training."""
     options, paths = table.options, inner_paths(images.paths)
