@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -90,8 +90,8 @@ class SmallCNN(FromScratch):
         self.blocks = nn.ModuleList(nn.Conv2d(a, b, 3) for a, b in pairwise((3, 8, 16, 32)))
 
     def extract(self, images: Tensor) -> Features:
-        weights = [block.get_parameter("weight") for block in self.blocks]
-        biases = [block.get_parameter("bias") for block in self.blocks]
+        blocks: Any = self.blocks
+        weights, biases = [block.weight for block in blocks], [block.bias for block in blocks]
         factor = 2.0 if images.is_floating_point() else 2 / 255  # mean 0.5 and SD 0.5
         maps = conv_blocks(images.movedim(-3, -1), weights, biases, factor, shift=-1.0)
         stages = tuple(pooled.flatten(-3) for pooled in maps)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hcbm.data.attributes import attributes
 from hcbm.models.backbone import Backbone, ReadyFeatures
 from hcbm.models.base import Model
 from hcbm.store.run import Run, load_run
@@ -93,8 +92,9 @@ def export(run: Run | str | os.PathLike[str], path: str | os.PathLike[str]) -> P
         "run": run.key,
         "class_names": run.schema.class_names,
         "concept_names": [concept.name for concept in run.schema.concepts],
-        "attributes": [vars(each) for each in attributes(run.schema)],
+        "attributes": [vars(each) for each in run.schema.attributes],
         "concept_moments": run.schema.concept_moments,
+        "scale": run.schema.scale,
     }
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths

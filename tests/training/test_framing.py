@@ -1,6 +1,7 @@
 """A backbone sees the whole image, and its training images keep their labels."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -89,9 +90,9 @@ def test_by_default_training_images_vary_only_as_the_symmetry_allows(tall):
 def test_a_random_view_keeps_every_corner_where_it_was(tall, backbone):
     corners = torch.tensor([[40, 80], [160, 240]]).byte()
     pixels = torch.zeros_like(tall.train.pixels)
-    pixels[:, :4, :4], pixels[:, :4, -4:], pixels[:, -4:, :4], pixels[:, -4:, -4:] = (
-        corners.flatten()
-    )
+    ends = slice(4), slice(-4, None)
+    for row, column in product((0, 1), repeat=2):
+        pixels[:, ends[row], ends[column]] = corners[row, column]
     data = replace(tall, train=replace(tall.train, pixels=pixels))
     views = views_of(data, replace(TINY, views="fresh", **backbone))
     assert (views[..., ::159, ::63] == corners).all()
