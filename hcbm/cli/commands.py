@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 import hcbm
+from hcbm.data.attributes import attributes
 from hcbm.data.dataset import Dataset
 from hcbm.sources.export import check_empty
 from hcbm.sources.export import export as export_data
@@ -20,7 +21,7 @@ from hcbm.support.checks import listed, number, one_of
 from hcbm.support.files import check_folder_can_be_written
 from hcbm.support.outputs import check_output
 from hcbm.support.text import csv_text, typed, write_csv
-from hcbm.training.recipe import DEFAULTS, Recipe
+from hcbm.training.recipe import DEFAULTS, PAPER_SETTINGS, Recipe
 
 GENERATOR_OPTIONS = ("classes", "concepts", "signal", "per_class")
 
@@ -64,9 +65,9 @@ def sweep(args: Namespace) -> None:
     table = hcbm.sweep(_data(args), recipes, typed(args.sizes), typed(args.seeds), **_cluster(args))
     if out:
         write_csv(table, out)
-    metric = "rmse" if "rmse" in table else "accuracy"
+    metric = table["score"].iloc[0]
     print(table[["model", "size", "seed", metric, "status", "key"]].to_string(index=False))
-    print(f"\nMean test {metric} over seeds, with its 95% interval:")
+    print(f"\nMean test {metric.replace('_', ' ')} over seeds, with its 95% interval:")
     print(hcbm.summarise(table, by=["model", "size"]).round(4).to_string(index=False))
 
 
@@ -78,7 +79,7 @@ def tune(args: Namespace) -> None:
     if out:
         write_csv(search.trials, out)
     print(search.trials.drop(columns="key").to_string(index=False, na_rep=""))
-    print("\nThe lowest validation loss:", *search.best.values(), sep="\n  ")
+    print("\nThe best on the validation images:", *search.best.values(), sep="\n  ")
 
 
 def predict(args: Namespace) -> None:
@@ -92,10 +93,9 @@ def predict(args: Namespace) -> None:
 
 
 def explain(args: Namespace) -> None:
-    pairs = [text.partition("=") for text in args.correct]
-    if malformed := [name for name, equals, _ in pairs if not equals]:
-        raise ValueError(f"--correct takes ATTRIBUTE=VALUE, not {malformed[0]!r}.")
-    print(hcbm.explain(args.run, args.image, {name.strip(): word for name, _, word in pairs}))
+    run = hcbm.load_run(args.run)
+    names = {each.name for each in attributes(run.schema)}
+    print(hcbm.explain(run, args.image, dict(_correction(text, names) for text in args.correct)))
 
 
 def export(args: Namespace) -> None:
@@ -108,8 +108,8 @@ def attack(args: Namespace) -> None:
     from hcbm.runs.origin import data_of
 
     run, count = hcbm.load_run(args.run), None if args.images == "all" else typed(args.images)
-    options = _given(args, "method", "steps", "alpha", "beta", "gamma", "smallest", "device")
-    options |= _given(args, "restarts")
+    options = _given(args, "method", "steps", "smallest", "restarts", "device")
+    options |= _given(args, "alpha", "beta", "gamma")
     options["epsilon"] = number("--epsilon", typed(args.epsilon), 0, 1)
     if args.target is not None:
         names = run.schema.class_names
@@ -122,15 +122,17 @@ def attack(args: Namespace) -> None:
 
 
 def audit(args: Namespace) -> None:
+    from hcbm.report.audit.document import checked_pages
     from hcbm.runs.origin import data_of
 
-    check_output(args.out, "audit", [args.data, args.weights])
+    pages = checked_pages(args.out, [args.data, args.weights])
     options = _given(args, "backbone", "weights")
     for name, text in _given(args, "size", "seeds", "epochs", "images", "epsilon").items():
         options[name] = None if (name, text) == ("size", "all") else typed(text)
     runs = [hcbm.load_run(run) for run in args.runs or []]
     data = data_of(runs[0], args.data, **_options(args)) if runs else _data(args)
-    print(hcbm.audit(data, runs or None, args.out, **options))
+    report = hcbm.audit(data, runs or None, args.out, **options)
+    print(f"Your images and files' names are only in {pages[1]}. The report:", report, sep="\n")
 
 
 def record(args: Namespace) -> None:
@@ -138,8 +140,10 @@ def record(args: Namespace) -> None:
     from hcbm.book.record import record
 
     experiment = find_experiment(args.table)
-    data = _data(args) if args.data or args.load else None
-    print(record(args.table, experiment.steps(data, args.out), data, args.out))
+    data = experiment.load(args.data, **_options(args))
+    print(
+        record(args.table, experiment.steps(data, args.out), data, args.out, experiment.generated)
+    )
 
 
 def verify(args: Namespace) -> None:
@@ -148,7 +152,7 @@ def verify(args: Namespace) -> None:
     from hcbm.book.verify import verify
 
     experiment = find_experiment(args.table)
-    data = _data(args) if args.data or args.load else None
+    data = experiment.load(args.data, **_options(args))
     steps, results = experiment.steps(data, args.results), hcbm.recorded(args.table, args.results)
     check_rows(results, steps, data)
     where = _pairs("--where", args.where, results.rows.columns)
@@ -161,6 +165,14 @@ def verify(args: Namespace) -> None:
     print(f"All {len(table)} agree.")
     if rekeyed := int((~table["same_key"]).sum()):
         print(f"Only scores were compared for {rekeyed}, whose images another processor drew.")
+
+
+def _correction(text: str, names: Collection[str]) -> tuple[str, str]:
+    """A name or a value may hold an equals sign too, as in ``size>=5mm=yes``."""
+    ways = [(text[:at].strip(), text[at + 1 :]) for at, sign in enumerate(text) if sign == "="]
+    if not ways:
+        raise ValueError(f"--correct takes ATTRIBUTE=VALUE, not {text!r}.")
+    return ([way for way in ways if way[0] in names] or ways)[-1]
 
 
 def _data(args: Namespace) -> Dataset:
@@ -185,7 +197,9 @@ def _options(args: Namespace) -> dict[str, Any]:
 
 def _load_value(name: str, text: str) -> Any:
     """Names from a user's table stay as they are typed, even when they look like numbers."""
-    if name in ("seed", "header_row", "per_image") or (name == "classes" and text.isdecimal()):
+    if name in ("seed", "header_row", "per_image", "symmetry") or (
+        name == "classes" and text.isdecimal()
+    ):
         return typed(text)
     several_targets = name == "target" and text[:1] + text[-1:] == "[]" and "," in text
     if name == "kinds" or (name in LISTS and text[:1] == "[") or several_targets:
@@ -201,6 +215,7 @@ def _recipes(args: Namespace) -> list[Recipe]:
         name: text if name == "weights" else typed(text) for name, text in texts.items()
     }
     fields |= _given(args, "epochs", "backbone")
+    fields = PAPER_SETTINGS | fields if args.paper else fields
     make: Callable[..., Recipe] = Recipe.efficient if args.efficient else Recipe
     return [make(model, **fields) for model in listed("--models", typed(args.models))]
 

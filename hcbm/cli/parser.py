@@ -7,6 +7,7 @@ from hcbm.support.version import __version__
 
 Parser = argparse.ArgumentParser
 DATA = "a table, a folder of tables, CUB, OAI or a ConceptShapes folder"
+DEVICE = "cpu or cuda; by default a GPU when there is one"
 
 
 def make_parser() -> Parser:
@@ -17,6 +18,11 @@ def make_parser() -> Parser:
 
     def command(name: str, summary: str) -> Parser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    def on_a_run(name: str, summary: str) -> Parser:
+        made = command(name, summary)
+        made.add_argument("run", metavar="RUN", help="a stored run's folder or key")
+        return made
 
     book = command("book", "Run the chapters and build the book.")
     book.add_argument("--profile", default="quick", help="smoke, quick (the default) or paper")
@@ -38,8 +44,7 @@ def make_parser() -> Parser:
     download.add_argument("--url", help="another address of the same file")
 
     inspect = command("inspect", "Say how a data set is understood, and what is in it.")
-    inspect.add_argument("data", metavar="DATA", help=DATA)
-    _load_option(inspect)
+    _data_options(inspect, DATA, optional=False)
 
     sweep = command("sweep", "Train models at several subset sizes and seeds.")
     _training_options(sweep, "standard,cbm,cbm_res,cbm_skip,scm,oracle")
@@ -55,28 +60,23 @@ def make_parser() -> Parser:
     tune.add_argument("--prune", action="store_true", help="stop trials that fall behind")
     tune.add_argument("--seed", type=int, default=0)
 
-    predict = command("predict", "Write the class and concepts of new images as CSV.")
-    predict.add_argument("run", metavar="RUN", help="a stored run's folder or key")
+    predict = on_a_run("predict", "Write the class and concepts of new images as CSV.")
     predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files or folders")
     predict.add_argument("--out", type=Path, help="by default, standard output")
-    predict.add_argument("--device", help="cpu or cuda; by default a GPU when there is one")
+    predict.add_argument("--device", help=DEVICE)
 
-    explain = command("explain", "Say why a run gives one image its class.")
-    explain.add_argument("run", metavar="RUN", help="a stored run's folder or key")
+    explain = on_a_run("explain", "Say why a run gives one image its class.")
     explain.add_argument("image", metavar="IMAGE", help="an image file")
     explain.add_argument(
         "--correct", action="append", default=[], metavar="ATTRIBUTE=VALUE",
         help="an attribute's true value, in the label table's words",
     )  # fmt: skip
 
-    export = command("export", "Write a run's model as one ONNX file.")
-    export.add_argument("run", metavar="RUN", help="a stored run's folder or key")
+    export = on_a_run("export", "Write a run's model as one ONNX file.")
     export.add_argument("out", type=Path, metavar="OUT", help="such as model.onnx")
 
-    attack = command("attack", "Change a run's classes but not its concepts, and save the images.")
-    attack.add_argument("run", metavar="RUN", help="a stored run's folder or key")
-    attack.add_argument("data", metavar="DATA", nargs="?", help="needed only if it has moved")
-    _load_option(attack)
+    attack = on_a_run("attack", "Change a run's classes but not its concepts, and save the images.")
+    _data_options(attack, "needed only if it has moved")
     attack.add_argument("--method", default="planned", help="planned (the default), masked or pgd")
     attack.add_argument("--epsilon", default="0.4", help="such as 8/255; by default 0.4")
     attack.add_argument("--images", default="100", help="how many (by default 100), or all")
@@ -85,13 +85,12 @@ def make_parser() -> Parser:
     attack.add_argument("--restarts", type=int, help="for planned, more attempts where it fails")
     attack.add_argument("--steps", type=int, help="the most for an image; by default 800")
     for name in ("alpha", "beta", "gamma"):
-        attack.add_argument(f"--{name}", type=float, help="as in hcbm.attack")
-    attack.add_argument("--device", help="cpu or cuda; by default a GPU when there is one")
+        attack.add_argument(f"--{name}", type=float, help="for masked or pgd")
+    attack.add_argument("--device", help=DEVICE)
     attack.add_argument("--out", type=Path, default=Path("attacks"), help="by default attacks")
 
-    audit = command("audit", "Train and test concept models, and write one HTML report.")
-    audit.add_argument("data", metavar="DATA", nargs="?", help=f"{DATA}; by default ConceptShapes")
-    _load_option(audit)
+    audit = command("audit", "Train and test concept models, and write an HTML report.")
+    _data_options(audit, f"{DATA}; by default ConceptShapes")
     audit.add_argument("--runs", nargs="+", metavar="RUN", help="stored runs, to train nothing")
     audit.add_argument("--backbone", help="a pretrained model to freeze, such as resnet18.a1_in1k")
     audit.add_argument("--weights", help="a file that holds the backbone's weights")
@@ -104,20 +103,15 @@ def make_parser() -> Parser:
 
     record = command("record", "Train the rows that one of the book's recorded tables lacks.")
     record.add_argument("table", metavar="TABLE", help="its name, such as cub or one_concept")
-    record.add_argument("data", metavar="DATA", nargs="?", help="for a table on real images")
-    _load_option(record)
+    _data_options(record, "for a table on real images")
     record.add_argument("--out", type=Path, default=Path("book/results"), help="the tables' folder")
 
     verify = command("verify", "Retrain a sample of a recorded table's rows, and compare them.")
     verify.add_argument(
-        "table",
-        metavar="TABLE",
-        nargs="?",
-        default="data_efficiency",
+        "table", metavar="TABLE", nargs="?", default="data_efficiency",
         help="by default %(default)s",
-    )
-    verify.add_argument("data", metavar="DATA", nargs="?", help="for a table on real images")
-    _load_option(verify)
+    )  # fmt: skip
+    _data_options(verify, "for a table on real images")
     verify.add_argument("--rows", type=int, default=3, help="how many; by default 3")
     verify.add_argument("--seed", type=int, default=0, help="picks the sample")
     verify.add_argument(
@@ -137,7 +131,8 @@ def _generator_options(parser: Parser) -> None:
     group.add_argument("--per-class", type=int, help="images a class; by default 1000")
 
 
-def _load_option(parser: Parser) -> None:
+def _data_options(parser: Parser, meaning: str, optional: bool = True) -> None:
+    parser.add_argument("data", metavar="DATA", nargs="?" if optional else None, help=meaning)
     parser.add_argument(
         "--load", action="append", default=[], metavar="OPTION=VALUE",
         help="an option of hcbm.load, such as target=diagnosis or ignore=age,site",
@@ -145,10 +140,10 @@ def _load_option(parser: Parser) -> None:
 
 
 def _training_options(parser: Parser, models: str) -> None:
-    parser.add_argument("data", metavar="DATA", nargs="?", help=f"{DATA}; by default ConceptShapes")
-    _load_option(parser)
+    _data_options(parser, f"{DATA}; by default ConceptShapes")
     _generator_options(parser)
     parser.add_argument("--models", default=models, help=f"by default {models}")
+    parser.add_argument("--paper", action="store_true", help="use the papers' settings")
     parser.add_argument("--efficient", action="store_true", help="start from Recipe.efficient")
     parser.add_argument("--epochs", type=int, help="by default 50, or 60 with --efficient")
     parser.add_argument("--backbone", help="a pretrained model, such as resnet18.a1_in1k")
@@ -158,6 +153,6 @@ def _training_options(parser: Parser, models: str) -> None:
     )  # fmt: skip
     parser.add_argument("--workers", type=int, help="by default one a core, or one a GPU")
     parser.add_argument("--scheduler", help="the address of a Dask scheduler")
-    parser.add_argument("--device", help="cpu or cuda; by default a GPU when there is one")
+    parser.add_argument("--device", help=DEVICE)
     parser.add_argument("--lockstep", type=int, help="runs that train together as one batch")
     parser.add_argument("--out", type=Path, help="a CSV file to write, with a row a run")

@@ -79,12 +79,6 @@ def write_json(path: Path, payload: Any) -> None:
     write_bytes(path, json.dumps(payload, indent=1).encode())
 
 
-def check_file_can_be_written(name: str, path: Path) -> Path:
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"{name} must be a file in a folder that can be written to, not {path}.")
-    return path
-
-
 def check_folder_can_be_written(name: str, path: Path) -> Path:
     existing = next(place for place in [path, *path.absolute().parents] if place.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):

@@ -62,10 +62,11 @@ def on_models(table: pd.DataFrame, data: Dataset, guess: Mapping[str, float]) ->
     (best, explained), metric = choose(table), main_metric(data)
 
     def judged(model: str) -> tuple[str, bool]:
-        mean, low, high = found = interval(completed(table, model), data, metric)
+        mean, low, high = found = interval(runs := completed(table, model), data, metric)
         if data.regression:
             half = "" if np.isnan(low) else f" ± {(high - low) / 2:.2g}"
-            return f"an RMSE of {mean:.3g}{half}", np.nanmax([mean, high]) < guess[metric]
+            ready = runs["beats_guessing"].all() and not high >= guess[metric]
+            return f"an RMSE of {mean:.3g}{half}", ready
         kind = "an accuracy" if metric == "accuracy" else "a balanced accuracy"
         return f"{kind} of {percent(found)}", low > guess[metric]
 
@@ -145,10 +146,10 @@ def on_classes(table: pd.DataFrame, data: Dataset, model: str) -> list[str]:
 
 def on_concepts(table: pd.DataFrame, errors: pd.DataFrame) -> str:
     model, errors = choose(table)[1], errors.dropna()
-    better, runs = int((errors["error"] < errors["guess"]).sum()), completed(table, model)
+    better, runs = int(errors["better"].sum()), completed(table, model)
     sentence = (
-        f"{upper_first(name(model))} **reads {better} of the {len(errors)} attributes better than "
-        "guessing does**"
+        f"{upper_first(name(model))} **reads {better} of the {len(errors)} attributes clearly "
+        "better than guessing does**"
     )
     if "spoilt" not in runs:
         return f"{sentence}."

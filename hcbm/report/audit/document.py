@@ -1,8 +1,7 @@
-"""Run an audit, and write it as one HTML file that needs nothing else."""
+"""Run an audit, and write it as two HTML pages that need nothing else."""
 
 import html
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ from torch import nn
 
 from hcbm.data.dataset import Dataset
 from hcbm.report.audit import measures
+from hcbm.report.audit.examples import show_examples
 from hcbm.report.audit.sections import Audit
 from hcbm.report.page import PAGE
 from hcbm.support.checks import number, whole
 from hcbm.support.files import write_bytes
-from hcbm.support.outputs import check_output
+from hcbm.support.outputs import Place, check_output
 
 STYLE = """
 body { font: 17px/1.55 system-ui, sans-serif; color: #222; max-width: 54rem; margin: 2rem auto;
@@ -34,7 +34,7 @@ pre { background: #f5f5f5; padding: 0.8rem; white-space: pre-wrap; font-size: 0.
 def audit(
     data: Dataset,
     runs: Any = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Place | None = None,
     *,
     backbone: str | nn.Module | None = None,
     weights: str | None = None,
@@ -50,8 +50,9 @@ def audit(
         data: With concepts.
         runs: Runs or their keys, or a dictionary that names them (a run or a list each). By
             default, up to eight models are trained with the settings below.
-        out: The HTML file to write, whose path is returned. Without it, the report is shown in
-            the notebook, or printed.
+        out: The HTML report to write, whose path is returned. It holds none of your images, file
+            names or identifiers: those go on a second page, ``NAME-examples.html``. Without
+            ``out``, both are shown in the notebook, or printed.
         backbone: To freeze, as in ``Recipe``; like ``weights``.
         size: As for ``fit``.
         seeds: A count (by default 3) or a list.
@@ -59,7 +60,7 @@ def audit(
         images: How many test images to attack, for each run.
         epsilon: The most that the attack may change a pixel.
     """
-    path = None if out is None else check_output(out, "audit", [weights])
+    paths = [] if out is None else checked_pages(out, [weights])
     images = None if images is None else whole("images", images)
     epsilon = number("epsilon", epsilon, 0, 1)
     network = {"backbone": backbone, "weights": weights}
@@ -67,24 +68,25 @@ def audit(
     if runs is not None:
         if unused := [name for name, value in training.items() if value is not None]:
             raise ValueError(f"{unused[0]} is for training, and runs are audited as they are.")
-        named, note = measures.name_runs(runs, data), ""
+        (named, data), note = measures.name_runs(runs, data), ""
     else:
-        named = measures.train_models(data, size, 3 if seeds is None else seeds, epochs, **network)
-        note = "Nothing was tuned."
-        if size is not None:
-            note += f" The models learned from {size} images{' a class' * (not data.regression)}."
-        if backbone is None and not data.features:
-            note += (
-                " The network is small and sees 64 × 64 pixels; for photographs, try a backbone."
-            )
+        seeds = 3 if seeds is None else seeds
+        named, note = measures.train_models(data, size, seeds, epochs, **network)
     table = measures.measure_runs(named, data)
     report = Audit(data, named, table, measures.attack_runs(named, data, images, epsilon), note)
-    with PAGE.uncaptioned(keep=path is not None) as parts:
+    with PAGE.uncaptioned(keep=bool(paths)) as first:
         report.show()
-    if path is None:
-        return None
-    write_bytes(path, to_html(parts).encode())
-    return path.absolute()
+    with PAGE.uncaptioned(keep=bool(paths)) as second:
+        show_examples(report)
+    for path, parts in zip(paths, (first, second), strict=False):
+        write_bytes(path, to_html(parts).encode())
+    return paths[0].absolute() if paths else None
+
+
+def checked_pages(out: Place, inputs: Sequence[Place | None]) -> list[Path]:
+    """Where the report goes, and its examples."""
+    report = check_output(out, "audit", inputs)
+    return [report, check_output(report.with_stem(f"{report.stem}-examples"), "audit", inputs)]
 
 
 def to_html(parts: list[dict[str, Any]]) -> str:

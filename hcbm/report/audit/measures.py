@@ -1,7 +1,8 @@
 """Train or name the runs to audit, and measure them."""
 
+import hashlib
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import pandas as pd
 import torch
 
 from hcbm.analysis.evidence import concept_model
+from hcbm.analysis.intervals import t_interval
 from hcbm.analysis.interventions import ORDERS
 from hcbm.analysis.metrics import recalls, score
 from hcbm.analysis.saliency import saliency
@@ -19,45 +21,46 @@ from hcbm.data.dataset import Dataset
 from hcbm.data.schema import Schema
 from hcbm.data.subsets import check_size, draw_subset
 from hcbm.models.base import Output, overrides
+from hcbm.models.shortlist import check_validation
 from hcbm.runs.attacks import attack_run, correct_rows, framed
 from hcbm.runs.measure import gather, intervene, leakage_scores, remembered
 from hcbm.runs.origin import check_data
 from hcbm.runs.regions import untrained
-from hcbm.store.run import Run, load_run
+from hcbm.store.run import BACKBONE, Run, load_run
 from hcbm.support.checks import listed
 from hcbm.support.progress import progress, quietly
 from hcbm.support.seeds import generator
+from hcbm.support.text import plain
 from hcbm.sweeps.sweep import sweep
 from hcbm.training.recipe import ENCODER, Recipe
 
 MODELS = ("standard", "cbm", "cbm_res", "cbm_skip", "scm")  # that an audit trains
 IMAGE_PASSES = 120_000  # that a run gets by default, within the limits on epochs
-NARROWEST_HEAD = 16
 ALLOWANCE = 0.01  # of accuracy, that the short list may cost
-UNEVEN = 1.5  # the largest class over the smallest, from which balanced accuracy decides
 Named = list[tuple[str, Run]]
 
 
 def main_metric(data: Dataset) -> str:
-    if data.regression:
-        return "rmse"
-    counts = data.train.targets.unique(return_counts=True)[1]
-    return "balanced_accuracy" if counts.max() >= UNEVEN * counts.min() else "accuracy"
+    return "rmse" if data.regression else "balanced_accuracy" if data.uneven else "accuracy"
 
 
 def train_models(
     data: Dataset, size: int | None, seeds: Any, epochs: int | None, **network: Any
-) -> Named:
-    """The five architectures, the independent CBM with and without rounding, and a short list."""
+) -> tuple[Named, str]:
+    """The five architectures, the independent CBM with and without rounding, and a short list.
+
+    With them comes a note on how they were trained.
+    """
     _check_concepts(data)
-    images = len(draw_subset(data, check_size(data, size), 0).train)
-    epochs = min(max(round(IMAGE_PASSES / images), 5), 300) if epochs is None else epochs
-    balance = main_metric(data) == "balanced_accuracy"
-    base = Recipe("cbm", epochs=epochs, lr=0.001, balance_classes=balance, **network)
-    if len(data.concepts) < NARROWEST_HEAD:  # or all its units might start dead
-        base = replace(base, head_width=NARROWEST_HEAD)
+    subset, note = draw_subset(data, check_size(data, size), 0), "Nothing was tuned."
+    epochs = min(max(round(IMAGE_PASSES / len(subset.train)), 5), 300) if epochs is None else epochs
+    base = Recipe("cbm", epochs=epochs, lr=0.001, **network)
+    if size is not None:
+        note += f" The models learned from {size} images{' a class' * (not data.regression)}."
     if base.backbone is None:  # a few decays, however many epochs there are
         base = replace(base, decay_every=max(1, round(epochs / 4)))
+    if base.backbone is None and not data.features:
+        note += " The network is small and sees 64 × 64 pixels; for photographs, try a backbone."
     stages = not data.features and isinstance(base.backbone, str | None)
     recipes = [replace(base, model=model) for model in MODELS]
     recipes = [recipe for recipe in recipes if stages or recipe.kind.reads != "stages"]
@@ -65,16 +68,22 @@ def train_models(
     if all(concept.kind != "continuous" for concept in data.concepts):
         recipes.append(replace(base, regime="independent", bottleneck="hard"))
     if not data.regression and not any(concept.numeric for concept in data.concepts):
-        recipes.append(replace(base, model="cbm_res", shortlist=ALLOWANCE))
+        try:
+            check_validation(data.val.targets[subset.val], data.class_names, ALLOWANCE, data.uneven)
+            recipes.append(replace(base, model="cbm_res", shortlist=ALLOWANCE))
+        except ValueError as refusal:
+            cause = plain(str(refusal).rpartition(" Give it")[0] or refusal)
+            note += f" The model with a short list is left out. {cause}"
     named = {_title(recipe): recipe for recipe in recipes}
-    table = sweep(data, named, size, seeds)
-    return [
-        (m, load_run(key, named[m])) for m, key in zip(table["model"], table["key"], strict=True)
-    ]
+    rows = sweep(data, named, size, seeds)[["model", "key"]].to_numpy()
+    return [(model, load_run(key, named[model])) for model, key in rows], note
 
 
-def name_runs(given: Any, data: Dataset) -> Named:
-    """Runs that differ only in their seed are one model. A second of its kind gets a number."""
+def name_runs(given: Any, data: Dataset) -> tuple[Named, Dataset]:
+    """Runs that differ only in their seed are one model. A second of its kind gets a number.
+
+    With them comes the data, as they read it.
+    """
     _check_concepts(data)
     groups = given.items() if isinstance(given, Mapping) else [("", given)]
     pairs = [(str(name), run) for name, runs in groups for run in listed("runs", runs)]
@@ -87,20 +96,30 @@ def name_runs(given: Any, data: Dataset) -> Named:
     if len(whole) < len(pairs):
         message = f"Runs left out as oracles or bare encoders: {len(pairs) - len(whole)}."
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+    if not any(run.recipe.kind.has_concepts for _, run in whole):
+        raise ValueError("An audit needs a run of a model with concepts, and none of these is.")
+    as_read = [check_data(run, data) for _, run in whole]
+    if len({each.fingerprint() for each in dict.fromkeys(as_read)}) > 1:
+        raise ValueError("These runs have different splits or labels. Audit them apart.")
+
     variants: dict[str, list[object]] = defaultdict(list)
-    named: dict[tuple[str, int], Run] = {}
-    for name, run in whole:
-        check_data(run, data)
-        kind, variant = (
-            name or _title(run.recipe),
-            (str(run.recipe), run.details.get("code"), run.size),
-        )
+    named, repeats = [], Counter[object]()
+    for (kind, _), run in {(n or _title(r.recipe), r.key): r for n, r in whole}.items():
+        # Two keys with one seed differ in something, even where the runs do not say in what.
+        repeats[seeded := (kind, setup := _setup(run), run.seed)] += 1
+        variant = setup, repeats[seeded]
         variants[kind] += [variant] * (variant not in variants[kind])
         number = variants[kind].index(variant) + 1
-        named[kind if number == 1 else f"{kind} #{number}", run.seed] = run
-    if not any(run.recipe.kind.has_concepts for run in named.values()):
-        raise ValueError("An audit needs a run of a model with concepts, and none of these is.")
-    return [(name, run) for (name, _), run in named.items()]
+        named.append((kind if number == 1 else f"{kind} #{number}", run))
+    return named, as_read[0]
+
+
+def _setup(run: Run) -> tuple[object, ...]:
+    """What a run's key holds beside its data and seed."""
+    frozen, start = run.path / BACKBONE, run.details.get("start")
+    if frozen.exists():
+        start = hashlib.sha256(frozen.read_bytes()).hexdigest()
+    return str(run.recipe), run.details.get("code"), run.size, start
 
 
 def measure_runs(named: Named, data: Dataset) -> pd.DataFrame:
@@ -131,7 +150,10 @@ def _measure(run: Run, data: Dataset) -> dict[str, Any]:
     row |= remembered([run], data, "audit", from_encodings)
     row["val_error"] = row["val_score"] if data.regression else 1 - row["val_score"]
     row["hybrid"] = logits is not None and run.model.has_side_channel
-    if not data.regression:
+    if data.regression:
+        misses = (each - data.test.targets for each in (target, data.train.targets.mean()))
+        row["beats_guessing"] = _clearly_less(*map(torch.square, misses))
+    else:
         row["recalls"] = recalls(target, data.test.targets).tolist()
     if logits is not None:
         learns = overrides(type(run.model), "next_correction")
@@ -164,7 +186,14 @@ def concept_errors(runs: Sequence[Run], data: Dataset) -> pd.DataFrame:
     means = found.nanmean(dim=1), guess.nanmean(dim=0)
     error, guessed = (torch.where(numeric, mean.sqrt(), mean) for mean in means)
     columns = {"attribute": [each.name for each in attributes(schema)], "numeric": numeric.numpy()}
+    columns["better"] = [*map(_clearly_less, found.mean(dim=0).T, guess.T)]
     return pd.DataFrame(columns | {"error": error.mean(dim=0).numpy(), "guess": guessed.numpy()})
+
+
+def _clearly_less(errors: torch.Tensor, others: torch.Tensor) -> bool:
+    """Whether the 95% interval of the gap, paired by image, lies wholly above zero."""
+    gaps = others - errors
+    return t_interval(gaps[~gaps.isnan()].tolist()).low > 0
 
 
 def attack_runs(named: Named, data: Dataset, count: int | None, epsilon: float) -> pd.DataFrame:

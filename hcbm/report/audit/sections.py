@@ -1,6 +1,12 @@
-"""The audit's page, section by section."""
+"""The audit's report, section by section. It is made to be passed on.
 
+So it names classes and attributes, and nothing else of the user's: no image, path or file name,
+and none of the reader's notes or warnings, which quote the table. Those go in ``examples``.
+"""
+
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
@@ -12,10 +18,10 @@ from hcbm.report.findings import completed, estimate, score_table, seeds_note
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_table, show_text
 from hcbm.report.style import name
 from hcbm.runs.regions import locality
-from hcbm.sources.inspection import describe
 from hcbm.store.run import Run
 from hcbm.support.text import plain
 from hcbm.support.version import __version__
+from hcbm.training.recipe import Recipe
 
 FEW = 20  # validation images of a class
 SCORES = {"rmse": "RMSE", "accuracy": "accuracy (%)", "balanced_accuracy": "balanced accuracy (%)"}
@@ -37,12 +43,12 @@ class Audit:
         self.predictions()
         if not self.data.regression:
             self.classes(best, explained)
-        self.concepts(best, explained, errors)
+        self.concepts(explained, errors)
         self.reliance()
         if not self.data.features:
             self.saliency(explained)
         self.attacks()
-        self.sources()
+        self.keys()
 
     def runs_of(self, model: str) -> list[Run]:
         return [run for title, run in self.named if title == model and run.status == "complete"]
@@ -50,19 +56,19 @@ class Audit:
     def opening(self, errors: pd.DataFrame) -> None:
         data, table = self.data, self.table
         say(
-            f"Data: {plain(data.name)}, with {len(data.train):,} training, {len(data.val):,} "
-            f"validation and {len(data.test):,} test images."
+            f"The data has {len(data.train):,} training, {len(data.val):,} validation and "
+            f"{len(data.test):,} test images. This report names its classes and attributes, and "
+            "holds none of its images, identifiers or paths. Those are on a second page."
         )
         if data.warnings:
-            say("**Mend the data before you trust these scores.**")
-            bullets(*map(plain, data.warnings))
+            say(f"The second page has the warnings from reading the data ({len(data.warnings)}).")
         seen = {*data.train.digests(), *data.val.digests()}
         if copies := sum(content in seen for content in data.test.digests()):
             say(
                 f"**{copies:,} of the test images are copies of training or validation images,** "
-                "which flatters the scores. The last section lists them."
+                "which flatters the scores. The second page lists them."
             )
-        if measures.main_metric(data) == "balanced_accuracy":
+        if data.uneven:
             say(
                 "The classes are uneven, so models are chosen by **balanced accuracy**: the mean, "
                 "over the classes, of the share of a class's images that are found."
@@ -84,7 +90,7 @@ class Audit:
                 "**These runs learned from different numbers of images,** which is not a fair test."
             )
         if table["model"].str.contains(" #").any():
-            say("A name with a number is another recipe of one kind. The last section lists them.")
+            say("A name with a number is another model of one kind. The last section lists them.")
         covered = "A range in brackets is a 95% interval that allows for the luck of the test set"
         covered += " and, with several seeds, of training. One with ± allows only for training."
         say(f"{seeds_note(table).replace(', with 95% intervals', '')} {covered} {self.note}")
@@ -132,7 +138,7 @@ class Audit:
         caption = f"For {name(best)}. A number counts test images, as a mean over the seeds."
         show_figure(figures.confusion(self.runs_of(best), data), "Confusion matrix", caption)
 
-    def concepts(self, best: str, explained: str, errors: pd.DataFrame) -> None:
+    def concepts(self, explained: str, errors: pd.DataFrame) -> None:
         say(
             "## Are the concepts right?\n\nAn attribute is *shown* as its likeliest value. "
             "*Guessing* gives every image the training set's commonest value, or its mean."
@@ -156,14 +162,6 @@ class Audit:
             for row in errors.dropna().to_dict("records")
         ]
         show_table(pd.DataFrame(rows), "For each attribute, the error on the test images:")
-        if not self.data.features:
-            model = best if self.runs_of(best)[0].recipe.kind.has_concepts else explained
-            show_figure(
-                figures.examples(self.runs_of(model)[0], self.data),
-                "Some of the test images",
-                f"As {name(model)} sees them: right above, and wrong below. Under each are the "
-                "attributes that weigh most on its answer. A cross marks a wrong one.",
-            )
 
     def reliance(self) -> None:
         say(
@@ -191,21 +189,14 @@ class Audit:
             say(f"The true concepts allow an accuracy of at most {bayes_ceiling(self.data):.1%}.")
 
     def saliency(self, model: str) -> None:
-        say("## Where do the concepts look?")
+        say(f"## Where do the concepts look?\n\nThe second page has maps for {name(model)}.")
         run, data = self.runs_of(model)[0], self.data
         varied = measures.varied_concepts(run.schema)
-        examples = [maps.example({model: run}, data, [column]) for column in varied.values()]
-        show_figure(
-            maps.by_concept(examples, model),
-            "Saliency maps",
-            f"For {name(model)}, and up to four attributes. Brighter pixels matter more. "
-            f"IG is Integrated Gradients. {maps.choice_note(*examples)}",
-        )
         if len(varied) > 1:
             likeness = measures.map_likeness(run, data, list(varied.values()))
             say(
-                "On a few test images, the maps of different concepts (by IG from noise) correlate "
-                f"at {likeness['other']:.2f}, and each with an untrained network's at "
+                "On a few test images, the maps of different concepts (by Integrated Gradients) "
+                f"correlate at {likeness['other']:.2f}, and each with an untrained network's at "
                 f"{likeness['untrained']:.2f}. The nearer these are to 1, the less a map says "
                 "about its concept."
             )
@@ -235,16 +226,24 @@ class Audit:
         )
         say(attacks.zero_gradients(attacked))
 
-    def sources(self) -> None:
+    def keys(self) -> None:
         say(
-            "## The data and the runs\n\nCheck that the data was understood as you meant it. "
-            "`hcbm predict KEY IMAGES` uses a run on new images, `hcbm explain KEY IMAGE` explains "
-            "one, and `hcbm attack KEY` saves attacked ones."
+            "## The runs\n\n`hcbm predict KEY IMAGES` uses a run on new images, `hcbm explain KEY "
+            "IMAGE` explains one, and `hcbm attack KEY` saves attacked ones."
         )
-        show_text(describe(self.data))
         lines = []
         for model, last in dict(self.named).items():
-            lines.append(f"{model}: size {last.size or 'all'}, {last.recipe}")
+            lines.append(f"{model}: size {last.size or 'all'}, {_without_paths(last.recipe)}")
             runs = [run for title, run in self.named if title == model]
             lines += [f"  seed {run.seed}: {run.key} ({run.status})" for run in runs]
         show_text("\n".join([*lines, f"hcbm {__version__}"]))
+
+
+def _without_paths(recipe: Recipe) -> str:
+    """Its text, but for the fields in which a user may have put a path."""
+    text, fields = str(recipe), recipe.to_json()
+    backbone = str(fields["backbone"])
+    published = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", backbone) and not Path(backbone).exists()
+    for field in ("options", "weights") if published else ("options", "weights", "backbone"):
+        text = text.replace(f"{field}={fields[field]}", f"{field}=…")
+    return text
