@@ -195,7 +195,8 @@ def on_new_seeds(plan, data):
     bases = {name: r for name, r in recipes("soft").items() if name != "oracle"}
     papers = plan.recorded("cub_search").winners(bases, bottleneck="soft").values()
     runs = pd.concat(plan.recorded(name).rows for name in ("cub", "cub_challengers"))
-    ours = hcbm.best_on_validation(runs[(runs["size"] == 5) & (runs["bottleneck"] == "soft")])
+    few = runs[(runs["size"] == 5) & (runs["bottleneck"] == "soft")]
+    ours = hcbm.best_on_validation(few, metric="accuracy")
     others = [r for rate in RATES for r in recipes("soft", lr=rate).values()]
     chosen = [*papers, *(r for r in others if str(r) in {*ours["recipe"]} and r.model in bases)]
     for recipe in {str(recipe): recipe for recipe in chosen}.values():

@@ -343,6 +343,6 @@ bullets(
 # - Give the baseline every trick that you give the new model, or you will credit the model with a
 #   gain that came from its training.
 # - `hcbm.Recipe.efficient(model)` is this recipe, and `hcbm sweep --efficient` tries it on
-#   [your images](../book/manual/training.md#with-few-images).
+#   [your images](../book/manual/backbones.md#with-few-images).
 #
 # The [next chapter](cub.ipynb) turns to photographs of birds, and a pretrained network.

@@ -94,9 +94,9 @@ def weaker_signal(plan):
 
 @hcbm.experiment("five_concepts")
 def fewer_concepts(plan):
-    for seed, p, size in product(SEEDS, [10, 15, 21], SIZES):
-        best = tuned(plan, MODELS, classes=p)
-        plan.sweep(shapes(p, 5), best, size, seed, classes=p, concepts=5, signal=0.98)
+    best = {p: tuned(plan, MODELS, classes=p) for p in (10, 15, 21)}
+    for seed, p, size in product(SEEDS, best, SIZES):
+        plan.sweep(shapes(p, 5), best[p], size, seed, classes=p, concepts=5, signal=0.98)
 
 
 @hcbm.experiment("hard_bottleneck")
@@ -189,9 +189,9 @@ bullets(*(findings.tally(five.rows, HYBRIDS, rival) for rival in ("standard", "c
 # %% tags=["definitions"]
 @hcbm.experiment("five_fresh")
 def fewer_on_new_seeds(plan):
-    for seed, p, size in product(range(5, 15), [10, 15, 21], SIZES):
-        best = tuned(plan, ["standard", *HYBRIDS], classes=p)
-        plan.sweep(shapes(p, 5), best, size, seed, classes=p, concepts=5, signal=0.98)
+    best = {p: tuned(plan, ["standard", *HYBRIDS], classes=p) for p in (10, 15, 21)}
+    for seed, p, size in product(range(5, 15), best, SIZES):
+        plan.sweep(shapes(p, 5), best[p], size, seed, classes=p, concepts=5, signal=0.98)
 
 
 # %% tags=["remove-input"]

@@ -227,4 +227,5 @@ def _sweep_rows(
             curve = mpo(logits[:, binary], data.test.concepts[:, binary]).tolist()
             row["mpo"] = [round(share, 4) for share in curve if share]  # cut where it reaches 0
         more.append(row | (measure(run, data) if measure and run.status == "complete" else {}))
-    return table.join(pd.DataFrame(more))
+    # In a recorded table, the step's labels say what these two would.
+    return table.drop(columns=["data", "setup"]).join(pd.DataFrame(more))

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from hcbm.analysis.intervals import best_on_validation, paired_difference, t_interval
+from hcbm.analysis.intervals import t_interval
+from hcbm.analysis.summaries import best_on_validation, paired_difference
 from hcbm.report.page import bullets, show_table
 from hcbm.report.style import label, name
 from hcbm.store.tables import Results, recorded
@@ -81,7 +82,7 @@ def retuned(names: Sequence[str]) -> tuple[pd.DataFrame, list[Results]]:
     by = [column for column in ("classes", "size", "model") if column in runs]
     # Two tables may each hold a run of one recipe and seed. The first counts.
     runs = runs[runs["bottleneck"] != "hard"].drop_duplicates([*by, "recipe", "seed"])
-    return best_on_validation(runs, by), tables
+    return best_on_validation(runs, by, "accuracy"), tables
 
 
 def with_settings_of(runs: pd.DataFrame, chosen: pd.DataFrame) -> pd.DataFrame:

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from hcbm.analysis.intervals import paired_difference, summarise, t_interval
+from hcbm.analysis.intervals import t_interval
+from hcbm.analysis.summaries import paired_difference, summarise
 from hcbm.report.findings import curves
 from hcbm.report.style import MUTED, canvas, label, look, shifts, with_legend
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from hcbm.support.checkout import book_root
@@ -69,8 +70,9 @@ def default_folder() -> Path:
 
 def matching(table: pd.DataFrame, where: Mapping[str, Collection[Any]]) -> "pd.Series[bool]":
     """The rows with one of these values in each column. Not every row names its recipe."""
-    found = pd.Series(True, table.index)
+    found = np.ones(len(table), bool)
     for name, values in where.items():
-        column = table[name] if name in table else pd.Series(None, table.index, object)
-        found &= column.isin(values) | (column.isna() & (name in ("recipe", "definition")))
-    return found
+        cells = table[name].to_numpy(object) if name in table else np.full(len(table), None)
+        fits = np.isin(cells, np.array([*values], object))
+        found &= fits | pd.isna(cells) if name in ("recipe", "definition") else fits
+    return pd.Series(found, table.index)

@@ -31,7 +31,8 @@ def test_the_lead_is_paired_by_seed_under_each_rule(run_cell):
 
 def test_settings_are_chosen_by_validation_accuracy_at_each_size():
     def tried(recipe, size, val, test):
-        return runs("cbm", test, size=size, recipe=recipe, val_accuracy=val)
+        keys = [f"{recipe} {size} {seed}" for seed in range(len(test))]
+        return runs("cbm", test, size=size, recipe=recipe, val_accuracy=val, key=keys)
 
     candidates = [
         tried("winner", 50, [0.7, 0.7], [0.9, 0.9]),

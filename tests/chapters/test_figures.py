@@ -110,7 +110,9 @@ def test_every_victim_of_the_attacks_is_drawn(run_cell):
     assert points(figure.axes[1:], "x") == means(runs, "model", "method", column="share")
 
 
-def test_the_bench_draws_every_model_on_every_set(run_cell):
+def test_the_bench_draws_every_model_on_every_set(run_cell, monkeypatch):
+    monkeypatch.setattr(hcbm, "concept_shapes", lambda *_: None)
+    monkeypatch.setattr(hcbm, "fit", pytest.fail)
     page = run_cell("beyond", "def with_new_rows")
     assert len(page.bench) == sum(len(rows(f"bench{end}")) for end in ("", "_cub", "_wbcatt"))
     for ax, measure in zip(page.figures["The bench"].axes, page.MEASURES, strict=True):
