@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from hcbm.analysis.metrics import finite
-from hcbm.attacks.folded import fold
 from hcbm.attacks.masked import Settings, descend
 from hcbm.attacks.planned import pursue
 from hcbm.attacks.success import Outcome, Raw, fooled
+from hcbm.fast.folded import fold
 from hcbm.models.base import Model
 from hcbm.support.arrays import as_tensor, numbered
 from hcbm.support.checks import number, one_of, unit_images, whole

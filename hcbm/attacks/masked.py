@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hcbm.attacks.folded import is_folded
 from hcbm.attacks.success import Outcome, Raw, explanation
+from hcbm.fast.folded import is_folded
 
 MOST_COPIES = 64  # in a shared backward pass, which bounds its memory
 

@@ -32,6 +32,7 @@ class Standard(WithTrunk):
     """A plain network that knows nothing of concepts."""
 
     label = "Standard"
+    replayable = True
     has_concepts = False
 
     def __init__(self, design: Design) -> None:
@@ -50,6 +51,7 @@ class CBM(WithTrunk):
     """The concept bottleneck model: the target is predicted from the concepts alone."""
 
     label = "CBM"
+    replayable = True
     has_side_channel = False
     ignores = ()
     narrowest_head = 16  # with only a few units, all can start dead
@@ -72,6 +74,7 @@ class CBMRes(WithTrunk):
     """A bottleneck with a residual connection: h is added to what the concepts give."""
 
     label = "CBM-Res"
+    replayable = True
     first_stage = "cbm"
 
     def __init__(self, design: Design) -> None:
@@ -92,6 +95,7 @@ class CBMSkip(WithTrunk):
     """A bottleneck with a skip connection: h is set beside what the concepts give."""
 
     label = "CBM-Skip"
+    replayable = True
     first_stage = "cbm"
 
     def __init__(self, design: Design) -> None:
@@ -112,6 +116,7 @@ class SCM(WithTrunk):
     """The sequential concept model: five layers each predict their share of the concepts."""
 
     label = "SCM"
+    replayable = True
     reads = "stages"
     head_layers = ("readout",)
 
@@ -145,6 +150,7 @@ class Oracle(Model):
     """Logistic regression on the true concepts. It never sees an image."""
 
     label = "Oracle"
+    replayable = True
     has_concepts = False
     reads = "concepts"
     ignores = ("head_width", "dropout")

@@ -98,6 +98,8 @@ class Model(nn.Module):
         head_layers: The layers that the second stage of a sequential or independent run trains.
             By default, all that the concepts do not depend on.
         first_stage: A built-in model with the same ``read``, whose first stage it can share.
+        replayable: True if its code does the same at every step, whatever the batch. It may then
+            get the faster, replayed step. A subclass must say so again.
     """
 
     label: ClassVar[str] = ""
@@ -110,11 +112,11 @@ class Model(nn.Module):
     narrowest_head: ClassVar[int] = 0
     head_layers: ClassVar[tuple[str, ...]] = ()
     first_stage: ClassVar[str | None] = None
+    replayable: ClassVar[bool] = False
 
     def __init__(self, design: Design) -> None:
         super().__init__()
         self.schema = design.schema
-        self.stacked = False  # in lock-step, every tensor has a leading axis of members
         self.backbone: Backbone | None = None  # none while it trains on cached features
         self.bottleneck = Bottleneck(design.schema, design.bottleneck)
         self.shortlist: Any = None
@@ -182,9 +184,7 @@ class Model(nn.Module):
         target = self.decide(concepts, side)
         if not self.schema.regression or any(isinstance(m, Readout) for m in self.modules()):
             return target
-        return self.schema.as_target(
-            target if target.ndim > 1 + self.stacked else target[..., None]
-        )
+        return self.schema.as_target(target if target.ndim > 1 else target[..., None])
 
     def classify(self, logits: Tensor | None, side: Tensor | None) -> Tensor:
         """From an encoding to the answer: the bottleneck, ``decide``, and any short list."""

@@ -1,6 +1,7 @@
-"""The two losses. Each is a mean over a batch, with one value for each member of a team."""
+"""The two losses. Each is a mean over a batch."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,13 +17,24 @@ def target_loss(
 ) -> Tensor:
     """Cross-entropy; for regression, the squared error in standard deviations."""
     if schema.regression:
-        return ((output - targets) / schema.target_moments[1]).square().mean(-1)
+        return ((output - targets) / schema.target_moments[1]).square().mean()
     if weights is not None:
-        losses = F.cross_entropy(output.movedim(-1, 1), targets, reduction="none")
-        return (weights[targets] * losses).mean(-1)
-    if output.ndim == 2:
-        return F.cross_entropy(output, targets)
-    return F.cross_entropy(output.mT, targets, reduction="none").mean(-1)
+        return (weights[targets] * F.cross_entropy(output, targets, reduction="none")).mean()
+    return F.cross_entropy(output, targets)
+
+
+def target_scores(output: Tensor, targets: Tensor, schema: Schema) -> dict[str, float]:
+    """What validation reports beside the loss. In a balanced score, every class counts the same."""
+    if schema.regression:
+        return {"rmse": (output - targets).square().mean().sqrt().item()}
+    loss = target_loss(output, targets, schema, class_weights(targets, schema.outputs))
+    right, targets = (output.argmax(dim=1) == targets).cpu().double(), targets.cpu()
+    recalls = targets.bincount(right) / targets.bincount()  # NaN for a class with no image
+    return {
+        "accuracy": right.mean().item(),
+        "balanced_accuracy": recalls.nanmean().item(),
+        "balanced_loss": loss.item(),
+    }
 
 
 def class_weights(targets: Tensor, classes: int) -> Tensor:
@@ -42,18 +54,22 @@ class ConceptLoss:
         self.labels = schema.standardise(concepts).nan_to_num().to(device)
         self.known = (~concepts.isnan()).to(device)
         self.numeric = schema.numeric.to(device)
-        owners = {column: each.columns[0] for each in attributes(schema) for column in each.columns}
-        self.owners = torch.tensor([owners.get(c, c) for c in range(concepts.shape[1])]).to(device)
         self.plain = bool(self.known.all() and not self.numeric.any() and not balanced)
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """For each concept, the first of its attribute."""
+        first = {c: each.columns[0] for each in attributes(self.schema) for c in each.columns}
+        return torch.tensor([first[c] for c in sorted(first)], device=self.raw.device)
 
     def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
         labels = self.labels[rows]
-        if self.plain and logits.ndim == 2:
+        if self.plain:
             return F.binary_cross_entropy_with_logits(logits, labels)
         binary = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
         known = self.known[rows]
         losses = torch.where(self.numeric, (logits - labels).square(), binary) * known
-        return (losses * self.weights).sum((-2, -1)) / known.sum((-2, -1)).clamp(min=1)
+        return (losses * self.weights).sum() / known.sum().clamp(min=1)
 
 
 @dataclass
@@ -63,7 +79,7 @@ class Batch:
     inputs: Any
     targets: Tensor
     epoch: int  # from 0
-    concept_weight: Tensor | None  # None where the concepts are already learned
+    concept_weight: float | Tensor | None  # None where the concepts are already learned
     rows: Tensor
     labels: ConceptLoss
     class_weights: Tensor | None

@@ -21,7 +21,7 @@ from hcbm.support.machine import pick_device
 from hcbm.support.seeds import generator
 from hcbm.sweeps.runner import Runner
 from hcbm.training.assembly import assemble
-from hcbm.training.loop import evaluate
+from hcbm.training.jobs import evaluate
 from hcbm.training.problem import module_shape, prepare
 from hcbm.training.recipe import FRESH, Recipe
 from hcbm.training.stages import encode_rows

@@ -111,6 +111,7 @@ def save(plan: PlannedRun, trained: Trained, data: Dataset, fingerprint: str) ->
         "val_images": len(subset.val),
         "kept_epoch": trained.kept_epoch,
         "seconds": trained.seconds,
+        "step": trained.step,
         "environment": {"hcbm": __version__, "python": platform.python_version()}
         | trained.environment,
     } | _to_rebuild(plan, data)

@@ -13,7 +13,6 @@ import torch
 from distributed import Client, Future, get_worker
 
 from hcbm.support.version import __version__
-from hcbm.sweeps.local import LocalWorkers
 from hcbm.sweeps.worker import Outcome, Parcels, Task, train_parcel
 
 CHUNK = 32 * 2**20  # bytes a message
@@ -23,9 +22,6 @@ _TRAINING = threading.Lock()  # PyTorch's settings and generator are shared by a
 
 class Cluster:
     """A connection to ``scheduler``, which ``cleanup`` ends."""
-
-    def __new__(cls, cleanup: ExitStack, scheduler: Any, device: Any) -> Any:
-        return LocalWorkers(cleanup, device) if scheduler is None else super().__new__(cls)
 
     def __init__(
         self, cleanup: ExitStack, scheduler: Any, device: torch.device | str | None

@@ -11,9 +11,9 @@ import torch
 
 from hcbm.data.attributes import has_levels
 from hcbm.data.dataset import Dataset
+from hcbm.data.labels import check_concepts_are_taught
 from hcbm.data.schema import Schema
 from hcbm.data.subsets import check_size, draw_subset
-from hcbm.models.backbone import Sizes, SmallCNN
 from hcbm.store import saving
 from hcbm.store.run import Run
 from hcbm.store.saving import PlannedRun
@@ -23,7 +23,8 @@ from hcbm.support.identity import Code
 from hcbm.support.machine import cores, pick_device
 from hcbm.support.progress import progress
 from hcbm.training.assembly import assemble, recipe_code
-from hcbm.training.loop import Job, Trained, rehearse, train
+from hcbm.training.jobs import rehearse, train
+from hcbm.training.loop import Job, Trained
 from hcbm.training.problem import (
     Pretrained,
     Problem,
@@ -35,9 +36,7 @@ from hcbm.training.problem import (
     runs_from_pixels,
 )
 from hcbm.training.recipe import PAPER, Recipe
-from hcbm.training.team import can_stack
 
-GPU_LOCKSTEP = 16
 BRIEF = 25_000  # images to train on, which one process does before workers could start
 ALL = "all"
 Size = int | str | None
@@ -69,8 +68,7 @@ class Runner(ExitStack):
         self._scheduler = scheduler
         self._here = pick_device(device if scheduler is None else None)
         self._there = self._here if scheduler is None else device  # None lets each worker choose
-        usual = GPU_LOCKSTEP if str(self._there).startswith("cuda") else 1
-        self._lockstep = usual if lockstep is None else whole("lockstep", lockstep)
+        self._lockstep = 1 if lockstep is None else whole("lockstep", lockstep)
         self._problems: dict[object, Problem] = {}
         self._cluster: Any = None
         self._schema = Schema.of(data)
@@ -87,6 +85,8 @@ class Runner(ExitStack):
         key = saving.run_key(self.fingerprint, recipe, size, seed, start, code.hash, as_shown)
         base = self.plan(before, size, seed) if (before := recipe.prerequisite()) else None
         job = Job(recipe, draw_subset(self.data, size, seed), seed)
+        if recipe.kind.has_concepts or recipe.kind.reads == "concepts":
+            check_concepts_are_taught(self.data, job.subset.train)
         return PlannedRun(key, size, job, start, code, base)
 
     def _check(self, recipe: Recipe) -> tuple[Recipe, Pretrained | None, Code]:
@@ -130,7 +130,7 @@ class Runner(ExitStack):
                     lost = Trained("diverged", environment=outcome.details["environment"])
                     yield plan.key, self._keep(plan, [lost], 0)
                 else:
-                    ready[plan.key] = replace(plan, job=_built_on(outcome, plan.job))
+                    ready[plan.key] = replace(plan, job=replace(plan.job, base=_reopened(outcome)))
         yield from self._stage(ready, set(ready))
 
     def _stage(
@@ -171,20 +171,9 @@ class Runner(ExitStack):
             alike[shape, plan.size].append(plan)
         groups = []
         for same in alike.values():
-            width = (
-                self._lockstep
-                if min(self._lockstep, len(same)) > 1 and self._stacks(same[0])
-                else 1
-            )
+            width = self._lockstep if _may_share(same[0].job.recipe) else 1
             groups += [same[i : i + width] for i in range(0, len(same), width)]
         return sorted(groups, key=lambda group: -_work(group))
-
-    def _stacks(self, plan: PlannedRun) -> bool:
-        recipe = plan.job.recipe
-        if runs_from_pixels(recipe) or plan.base is not None or recipe.network != PAPER:
-            return False
-        base = base_of(recipe, self.data, plan.start) or SmallCNN.sizes
-        return can_stack(recipe, self._schema, base if isinstance(base, Sizes) else base.sizes)
 
     def _train(self, groups: list[Group]) -> Generator[tuple[Group, Trainings], None, None]:
         problems = self._prepare(groups)
@@ -203,7 +192,11 @@ class Runner(ExitStack):
                         results = error
                     yield group, results
                 return
-            if self._cluster is None:
+            if self._cluster is None and self._scheduler is None:
+                from hcbm.sweeps.local import LocalWorkers
+
+                self._cluster = LocalWorkers(self, self._there)
+            elif self._cluster is None:
                 from hcbm.sweeps.cluster import Cluster  # Dask is slow to import
 
                 self._cluster = Cluster(self, self._scheduler, self._there)
@@ -212,11 +205,11 @@ class Runner(ExitStack):
                 yield groups[number], results
 
     def _rehearse(self, groups: list[Group], tasks: list[tuple[Problem, list[Job]]]) -> None:
-        """One step of each model whose code is not the released library's."""
+        """One step of each model whose code is a user's."""
         new = {group[0].code.hash: task for group, task in zip(groups, tasks, strict=True)}
         for code, (problem, jobs) in new.items():
             if code is not None:
-                rehearse(problem, replace(jobs[0], prune=None), self._here)
+                rehearse(problem, jobs[0], self._here)
 
     def _prepare(self, groups: list[Group]) -> dict[object, Problem]:
         """One problem for each form of input, with the images that its plans need."""
@@ -243,19 +236,23 @@ class Runner(ExitStack):
         return cores() if self._here.type == "cpu" and not (whole_machine or brief) else 1
 
 
-def _built_on(base: Run, job: Job) -> Job:
-    if job.recipe.shortlist is None:
-        return replace(job, encoder=base.trained_weights())
-    history: Any = base.history.to_dict("records")
-    validation = {name: value for name, value in base.metrics.items() if name.startswith("val_")}
-    kept, weights = base.details["kept_epoch"], base.trained_weights()
-    free = Trained("complete", history, kept, validation, weights, None, base.details["seconds"])
-    return replace(job, free=free)
+def _reopened(run: Run) -> Trained:
+    """A stored run, for another to be derived from."""
+    history: Any = run.history.to_dict("records")
+    scores = {name: value for name, value in run.metrics.items() if name.startswith("val_")}
+    trained = Trained(run.status, history, run.details["kept_epoch"], scores, run.trained_weights())
+    return replace(trained, seconds=run.details["seconds"], step=run.details.get("step"))
+
+
+def _may_share(recipe: Recipe) -> bool:
+    """Whether lock-step is worth a trial."""
+    one_stage = recipe.regime == "joint" and recipe.shortlist is None
+    return one_stage and recipe.network == PAPER and not runs_from_pixels(recipe)
 
 
 def _work(group: Group) -> float:
     job = group[0].job
-    if job.free is not None:
+    if job.recipe.shortlist is not None:
         return len(job.subset.train)
     cost = 0.1 if job.recipe.kind.reads == "concepts" or job.recipe.two_stages else 1
     cost *= 1 if job.recipe.network == PAPER else 4

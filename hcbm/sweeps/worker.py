@@ -13,7 +13,8 @@ import torch
 
 from hcbm.support.machine import pick_device
 from hcbm.training.assembly import recipe_code
-from hcbm.training.loop import Job, Trained, train
+from hcbm.training.jobs import train
+from hcbm.training.loop import Job, Trained
 from hcbm.training.problem import Problem
 
 Task = tuple[Problem, Sequence[Job]]

@@ -1,5 +1,6 @@
 """From a recipe to a model, which is tried once so that a mistake in it is named."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +19,7 @@ from hcbm.models.shortlist import ShortList
 from hcbm.support.identity import Code, code_of
 from hcbm.support.machine import torch_threads
 from hcbm.support.seeds import stream
+from hcbm.training import rules
 from hcbm.training.recipe import PAPER, Recipe
 
 PROBE = 3  # images, which are few and unlike most widths
@@ -77,22 +79,54 @@ def assemble(
                 "self.backbone and self.bottleneck alone. Give a backbone to the Recipe."
             )
         _try_once(model, recipe, design)
+        with seeded(seed):  # which leaves the draws for the weights as they were
+            model = _unshared(model, recipe.kind(design, **recipe.options), sizes)
         _add_options(model, recipe, design)
         model.backbone = module
         return model
 
 
+def _unshared(model: Model, twin: Model, sizes: Sizes) -> Model:
+    """A copy, if it has a layer made outside ``__init__``, which would be trained in place."""
+    if not _holdings(model) & _holdings(twin):
+        return model
+    own = copy.deepcopy(model)
+    with torch.enable_grad():
+        outputs = own.eval()(probe(own, sizes))
+        total = sum(part.sum() for part in outputs if part is not None)
+    if strays := reached(total, dict(model.named_parameters())):
+        raise ValueError(
+            f"{type(model).__name__} has a layer that was made outside its __init__, so each run "
+            f"needs a copy of the model, but the copy still uses the original's {min(strays)}. "
+            "Make every layer in __init__, or copy it there with copy.deepcopy."
+        )
+    return own.train()
+
+
+def _holdings(model: Model) -> set[int]:
+    """The addresses of all that training changes."""
+    tensors = [value for value in model.state_dict().values() if isinstance(value, Tensor)]
+    layers = {id(layer) for layer in model.modules() if isinstance(layer, torch.nn.Dropout)}
+    return layers | {tensor.data_ptr() for tensor in tensors if tensor.numel()}
+
+
+def reached(output: Tensor | None, parameters: dict[str, torch.nn.Parameter]) -> set[str]:
+    """The trainable parameters that an output depends on."""
+    if output is None or not output.requires_grad:
+        return set()
+    names = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    slopes = torch.autograd.grad(
+        output.sum(), [parameters[name] for name in names], allow_unused=True, retain_graph=True
+    )
+    return {name for name, slope in zip(names, slopes, strict=True) if slope is not None}
+
+
 def _add_options(model: Model, recipe: Recipe, design: Design) -> None:
+    rules.check_against_model(recipe, model, design)
     if recipe.sis_weight:
-        if not model.has_side_channel or design.schema.regression:
-            raise ValueError(
-                f"sis_weight has no meaning for {recipe.name} here: it needs a side channel, and "
-                "classes."
-            )
         side: Any = model.read(probe(model, design.sizes)).side
         model.constant_side = torch.nn.Parameter(torch.zeros_like(side[0]))
     if recipe.shortlist is not None:
-        design.refuse_numbers("shortlist", target=True)
         model.shortlist = ShortList(design.schema)
 
 

@@ -1,27 +1,62 @@
-"""The second stage of sequential and independent training: a head on a frozen encoder."""
+"""Runs that are derived from a stored run: a second stage, or the same model with a short list.
 
+``Recipe.prerequisite`` names that run, and the runner hands it over as the job's ``base``.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from hcbm.data.subsets import Subset
 from hcbm.models.backbone import Backbone, Sizes
 from hcbm.models.base import Encoding, Model
-from hcbm.training.assembly import probe
+from hcbm.models.shortlist import Examples
+from hcbm.training.assembly import probe, reached
 from hcbm.training.feeds import EncodingFeed, Feed, moved
+from hcbm.training.loop import Job, Trained, Trainer, in_batches
 from hcbm.training.problem import Part, Problem
 
-BATCH = 32
 
-
-def head_problem(
+def derive(
     model: Model,
-    encoder: dict[str, Tensor],
     problem: Problem,
-    subset: Subset,
-    independent: bool,
+    job: Job,
     device: torch.device,
+    after_epoch: Callable[[], object],
+) -> Trained:
+    """Give a new model what its job's base has learned, and fit the rest."""
+    assert job.base is not None
+    if job.recipe.shortlist is not None:
+        model.load_state_dict(model.state_dict() | job.base.state)
+        return _with_list(Trainer(model, problem, job, device), job.base)
+    problem = _head_problem(model, job.base.state, problem, job, device)
+    return Trainer(model, problem, job, device).fit(after_epoch)
+
+
+def _with_list(trainer: Trainer, base: Trained) -> Trained:
+    model, recipe, subset = trainer.model, trainer.recipe, trainer.job.subset
+    train, val = (
+        Examples(logits, side, part.targets[rows].cpu(), part.concepts[rows])
+        for part, rows in ((trainer.train, subset.train), (trainer.val, subset.val))
+        for logits, side in [encode_rows(model, part.feed, rows, trainer.device)]
+        if logits is not None
+    )
+    model.shortlist.fit(model, train, val, recipe.shortlist, recipe.balance_classes)
+    # The losses stay the base's, since a class outside the list has a probability of 0.
+    listed = trainer.validate(model.to(trainer.device))
+    scores = base.scores | {name: score for name, score in listed.items() if "loss" not in name}
+    result = trainer.tested(replace(base, scores=scores))
+    if result.predictions is not None:
+        for prefix, concepts in (("val_", val.logits), ("", result.predictions.concepts)):
+            lengths = model.cpu().shortlist.allowed(concepts).sum(dim=1).double()
+            scores[f"{prefix}certified"] = (lengths == 1).double().mean().item()
+        scores["list_length"] = lengths.mean().item()
+    return result
+
+
+def _head_problem(
+    model: Model, encoder: dict[str, Tensor], problem: Problem, job: Job, device: torch.device
 ) -> Problem:
     """Give a new model a trained encoder, and replace each image by its encoding.
 
@@ -41,8 +76,8 @@ def head_problem(
 
     return replace(
         problem,
-        train=encoded(problem.train, subset.train, truth=independent),
-        val=encoded(problem.val, subset.val),
+        train=encoded(problem.train, job.subset.train, truth=job.recipe.regime == "independent"),
+        val=encoded(problem.val, job.subset.val),
         test=encoded(problem.test, torch.arange(len(problem.test.targets))),
     )
 
@@ -51,13 +86,13 @@ def _freeze_encoder(model: Model, encoder: dict[str, Tensor], sizes: Sizes) -> b
     """Leave only the head to be trained. Returns whether it takes part in the side channel."""
     own = {n: p for n, p in model.named_parameters() if not n.startswith("backbone.")}
     logits, side = model.eval().read(probe(model, sizes))
-    head = set(own) - _reached(logits, own)
+    head = set(own) - reached(logits, own)
     if model.head_layers:
         layers = (*model.head_layers, "constant_side")
         head = {name for name in own if name.partition(".")[0] in layers}
     if not head:
         raise ValueError(f"{type(model).__name__} has no weights for a second stage to train.")
-    side_learns = bool(head & _reached(side, own))
+    side_learns = bool(head & reached(side, own))
 
     state = model.state_dict()
     model.load_state_dict(state | {k: v for k, v in encoder.items() if k in state.keys() - head})
@@ -66,22 +101,8 @@ def _freeze_encoder(model: Model, encoder: dict[str, Tensor], sizes: Sizes) -> b
     return side_learns
 
 
-def _reached(output: Tensor | None, parameters: dict[str, torch.nn.Parameter]) -> set[str]:
-    """The trainable parameters that an output depends on."""
-    if output is None or not output.requires_grad:
-        return set()
-    names = [name for name, parameter in parameters.items() if parameter.requires_grad]
-    slopes = torch.autograd.grad(
-        output.sum(), [parameters[name] for name in names], allow_unused=True, retain_graph=True
-    )
-    return {name for name, slope in zip(names, slopes, strict=True) if slope is not None}
-
-
-@torch.no_grad()
 def encode_rows(model: Model, feed: Feed, rows: Tensor, device: torch.device) -> Encoding:
     """The encodings of the images' evaluation views, on the CPU."""
-    model.to(device).eval()
-    batches = [model.encode(moved(feed(batch, None), device)) for batch in rows.split(BATCH)]
+    encoding = in_batches(model.to(device).eval().encode, feed, rows, device)
     model.cpu()
-    parts = zip(*batches, strict=True)
-    return Encoding(*(None if part[0] is None else torch.cat(part).cpu() for part in parts))
+    return moved(encoding, torch.device("cpu"))

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from hcbm.fast.step import VALUES, agree
 from hcbm.kernels import dispatch
 from hcbm.models.pretrained import STAGE_GRIDS, TimmBackbone
-from hcbm.support.identity import code_of
 from hcbm.support.machine import torch_threads
 
 aten = torch.ops.aten
@@ -26,17 +26,31 @@ Trace = list[Tensor]  # of one image: the pooling's winners, then every ReLU's o
 
 
 def fold(model: nn.Module) -> bool:
-    """Speed up a model in evaluation mode if its backbone is a plain timm ResNet, and say so."""
-    backbone = getattr(model, "backbone", None)
-    if type(backbone) is not TimmBackbone or not dispatch.enabled():
+    """Give a model in evaluation mode the folded twin of its ResNet, if the two agree on noise."""
+    plain = getattr(model, "backbone", None)
+    if type(plain) is not TimmBackbone or not dispatch.enabled() or not _is_plain(plain.network):
         return False
-    if folds := _is_plain(backbone.network) and code_of(TimmBackbone).hash is None:
-        backbone._maps = Folded(backbone.network)  # type: ignore[method-assign]
-    return folds
+    fast, noise = FoldedBackbone(plain), torch.Generator().manual_seed(0)
+    x = torch.randn(1, 3, 32, 32, generator=noise).contiguous(memory_format=torch.channels_last)
+    (last, maps), (plain_last, plain_maps) = fast._maps(x), plain._maps(x)
+    if agree([last, *maps], [plain_last, *plain_maps[-len(STAGE_GRIDS) :]], VALUES):
+        model.backbone = fast
+    return is_folded(model)
 
 
 def is_folded(model: nn.Module) -> bool:
-    return isinstance(getattr(getattr(model, "backbone", None), "_maps", None), Folded)
+    return isinstance(getattr(model, "backbone", None), FoldedBackbone)
+
+
+class FoldedBackbone(TimmBackbone):
+    """Shares all but ``_maps`` with the backbone that it stands in for."""
+
+    def __init__(self, plain: TimmBackbone) -> None:
+        vars(self).update(vars(plain), folded=Folded(plain.network))
+
+    def _maps(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        maps = _Through.apply(x, self.folded)
+        return maps[-1], list(maps)
 
 
 def _is_plain(network: Any) -> bool:
@@ -100,7 +114,7 @@ class Layer:
 
 
 class Folded:
-    """Stands in for ``TimmBackbone._maps``."""
+    """The stem and the stages, forwards and back."""
 
     def __init__(self, network: Any) -> None:
         from hcbm.kernels.cpu.wide import StemGradient  # Numba is slow to load
@@ -119,10 +133,6 @@ class Folded:
             self.ends.append(1 + sum(len(path) for path, _ in self.blocks))
         self.ends = self.ends[-len(STAGE_GRIDS) :]
         self.images, self.traces = torch.empty(0), list[Trace]()
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        maps = _Through.apply(x, self)
-        return maps[-1], list(maps)
 
     def trace(self, x: Tensor) -> list[Trace]:
         """Each image's activations: from the last batch, if that had all these images."""

@@ -1,10 +1,9 @@
-"""A lone run's step on a CPU, as a few calls of kernels and with no autograd.
+"""A step on a CPU, as a few calls of kernels and with no autograd.
 
 A head is so small that PyTorch spends most of a step on dispatch. So its operations are recorded
-once, and kernels replay them. ``Team.step`` is the plain twin, and serves every other model.
+once, and kernels replay them.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -15,75 +14,79 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hcbm.fast.blocks import FusedBlocks
+from hcbm.fast.step import Step
 from hcbm.kernels.cpu import head
-from hcbm.kernels.cpu.blocks import Pass, Wiring, in_order
+from hcbm.kernels.cpu.blocks import Pass
 from hcbm.kernels.cpu.compiler import Array
-from hcbm.kernels.cpu.operation import planned_blocks
 from hcbm.kernels.cpu.winograd import COLUMNS, ROWS
 from hcbm.models.backbone import Features, FromScratch
 from hcbm.models.base import Encoding, Model, Output
-from hcbm.models.deep import DeepCNN
-from hcbm.training.team import Team, drop
+from hcbm.models.dropout import drop
+from hcbm.models.losses import Batch
 
 
-class FusedStep:
-    """Takes the steps of a team of one. Raises ``NotImplementedError`` if the kernels cannot.
+class ReplayedStep(Step):
+    """Raises ``NotImplementedError`` if the kernels lack something that the plain step does.
 
-    The model's code runs only once, on ``inputs``, so it must do the same at every step.
+    The model's code runs only once, on the ``trial``, so it must do the same at every step.
     """
 
-    def __init__(
-        self, team: Team, inputs: Any, targets: Tensor | None, labels: Tensor | None
-    ) -> None:
-        """``targets`` and ``labels`` are the whole split's, or None to leave their loss out."""
-        self.model, self.source, self.steps = team.network, team.sources[0], 0
-        self.targets = None if targets is None else targets.contiguous().numpy()
-        self.labels = None if labels is None else labels.contiguous().numpy()
-        sizes = [_padded(p.numel()) + COLUMNS for p in team.parameters]
-        starts = dict(zip(team.parameters, accumulate(sizes, initial=0), strict=False))
-        network, self.plan = self.model.backbone, None
-        if isinstance(network, FromScratch) and isinstance(inputs, Tensor):
-            if not _is_covered(network, inputs):
+    name = "replayed"
+
+    def __init__(self, plain: Step, trial: Batch) -> None:
+        super().__init__(model := plain.model, plain.source, plain.concepts_only)
+        learns_concepts = model.has_concepts and trial.concept_weight is not None
+        if model.schema.regression or trial.class_weights is not None:
+            raise NotImplementedError
+        if learns_concepts and not trial.labels.plain:
+            raise NotImplementedError
+        self.labels = trial.labels.labels.contiguous().numpy() if learns_concepts else None
+        self.network: FusedBlocks | None = None
+        if isinstance(network := model.backbone, FromScratch) and isinstance(trial.inputs, Tensor):
+            if not (isinstance(network, FusedBlocks) and network.takes(trial.inputs)):
                 raise NotImplementedError
-            self.plan = plan = _plan(network, self.model.reads == "stages")
-            with torch.no_grad():
-                inputs = _features(plan, network, inputs)
-            for part in _tensors(inputs):
-                part.requires_grad_()
-        self.tape = tape = _Tape(self.model, self._encoded(inputs), starts)
-        self.program = np.array(tape.program, head.OPERATION)
+            self.network = network
+
+        sizes = [_padded(p.numel()) + COLUMNS for p in self.parameters]
+        starts = dict(zip(self.parameters, accumulate(sizes, initial=0), strict=False))
+        self.tape = _Tape(model.train(), self._encoded(trial.inputs), starts)
+        self.program = np.array(self.tape.program, head.OPERATION)
         self.undropped = self.program.copy()
         self.undropped["rate"] = 0
-        self.dropped = [op[3] for op in tape.program if op[0] == head.DROPOUT]
-        self.tables = np.empty((2, 0, 0), np.float32)
+        self.dropped = [op[3] for op in self.tape.program if op[0] == head.DROPOUT]
+        self.tables, self.steps = np.empty((2, 0, 0), np.float32), 0
 
-        flat = torch.zeros(4, sum(sizes))
+        flat = torch.zeros(4, sum(sizes))  # the kernels need all the weights in one array
         self.weights, self.grads, self.means, self.squares = flat.numpy()
         views: dict[Tensor, Tensor] = {  # each parameter's weights and gradient
             p: flat[:2, at : at + p.numel()].unflatten(1, p.shape) for p, at in starts.items()
         }
-        team.move([weight for weight, _ in views.values()])
-        kinds = () if self.plan is None else _parameters(network)
+        for parameter, (place, _) in views.items():
+            parameter.data = place.copy_(parameter.data)
+        self.gradients = [gradient for _, gradient in views.values()]
+        kinds = () if self.network is None else (self.network.weights, self.network.biases)
+        if any(p not in views for kind in kinds for p in kind):  # a frozen block
+            raise NotImplementedError
         self.blocks, self.grad_blocks = (
             [[views[p][row].numpy() for p in kind] for kind in kinds] for row in (0, 1)
         )
 
-    def __call__(self, inputs: Any, rows: Tensor, weight: float, lr: float) -> tuple[float, float]:
-        """One step. Returns the target's loss and the concepts'."""
-        tape, numbers = self.tape, rows.numpy()
-        count, done = self._read(inputs, training=True)
+    def backward(self, batch: Batch) -> Tensor:
+        tape, losses = self.tape, np.zeros(2, np.float32)
+        count, done = self._read(batch.inputs, training=True)
         values, grads = self.tables
         grads.fill(0)
         draws = torch.empty(self._draws(count), dtype=torch.int64)
         pieces = draws.random_(-(2**63), None, generator=self.source).numpy().view(np.int16)
         head.forward(self.program, self.weights, values, count, pieces)
-        target_loss: Any = 0.0
-        concept_loss: Any = 0.0
-        if self.targets is not None:
-            target_loss = head.cross_entropy(values, grads, *tape.target, self.targets, numbers)
+        if not self.concepts_only:
+            targets = batch.targets.numpy(), np.arange(count)
+            losses[0] = head.cross_entropy(values, grads, *tape.target, *targets)
         if self.labels is not None:
-            concept_loss = head.binary_cross_entropy(
-                values, grads, tape.concepts[0], self.labels, numbers, float(weight)
+            weight = 1.0 if self.concepts_only else float(batch.concept_weight or 0)
+            losses[0 if self.concepts_only else 1] = head.binary_cross_entropy(
+                values, grads, tape.concepts[0], self.labels, batch.rows.numpy(), weight
             )
         head.backward(self.program, self.weights, values, count, pieces, self.grads, grads)
         if done is not None:
@@ -92,12 +95,13 @@ class FusedStep:
             for total in (*grad_weights, *grad_biases):
                 total.fill(0)
             done.backward([at and grads[:count, at] for at in columns], grad_weights, grad_biases)
+        return torch.from_numpy(losses)
+
+    def update(self, lr: float) -> None:
         self.steps += 1
         head.adam(self.weights, self.grads, self.means, self.squares, self.steps, lr)
-        return target_loss, concept_loss
 
     def predict(self, inputs: Any) -> Output:
-        """What the model gives in evaluation mode."""
         count, _ = self._read(inputs, training=False)
         values, pieces = self.tables[0], np.zeros(4 * self._draws(count), np.int16)
         head.forward(self.undropped, self.weights, values, count, pieces)
@@ -110,11 +114,11 @@ class FusedStep:
     def _read(self, inputs: Any, training: bool) -> tuple[int, Pass | None]:
         """Begin a table of values with a batch's features. Returns their number, and their pass."""
         done, sources = None, list[Array]()
-        if self.plan is None:
+        if self.network is None:
             sources = [part.numpy() for part in _tensors(self._encoded(inputs))]
         else:
             (weights, biases), pixels = self.blocks, inputs.numpy().transpose(0, 2, 3, 1)
-            done = Pass(self.plan, np.ascontiguousarray(pixels), weights, biases, keep=training)
+            done = Pass(self.network.plan, np.ascontiguousarray(pixels), weights, biases, training)
             sources = done.outputs
         count = len(sources[0])
         if self.tables.shape[1] != (rows := -(-count // ROWS) * ROWS):
@@ -133,46 +137,6 @@ class FusedStep:
         if isinstance(inputs, Features | Encoding):
             return inputs
         raise NotImplementedError
-
-
-def fuse_blocks(network: DeepCNN, stages: bool) -> None:
-    """Make the network run all its blocks as one operation on bytes, and skip unread stages."""
-    plan = _plan(network, stages)
-
-    def extract(images: Tensor) -> Features:
-        if _is_covered(network, images):
-            return _features(plan, network, images)
-        return DeepCNN.extract(network, images)
-
-    network.extract = extract  # type: ignore[method-assign]
-
-
-def _is_covered(network: FromScratch, images: Tensor) -> bool:
-    return images.is_cpu and images.dtype == torch.uint8 and images.shape[1:] == (3, *network.shape)
-
-
-def _parameters(network: Any) -> tuple[list[Tensor], list[Tensor]]:
-    return [block.weight for block in network.blocks], [block.bias for block in network.blocks]
-
-
-def _plan(network: Any, stages: bool) -> Wiring:
-    """What one of the library's own networks does with bytes."""
-    first = len(network.blocks) - (3 if stages else 1)
-    if not isinstance(network, DeepCNN):
-        return Wiring(2 / 255, -1.0, [in_order(w.shape) for w in _parameters(network)[0]], first)
-    blocks: Any = copy.deepcopy(network.blocks).requires_grad_(False)
-    places = []
-    for block in blocks:  # turning each weight's own number shows where it goes
-        block.weight.copy_(torch.arange(block.weight.numel()).view_as(block.weight))
-        turned = torch.cat([block.turned(turn) for turn in range(block.turns)])
-        places.append(turned.flatten(2).numpy().astype(np.uint32, order="C"))
-    return Wiring(2 / 255, -1.0, places, first, normalised=True, summarised=network.pooled)
-
-
-def _features(plan: Wiring, network: FromScratch, images: Tensor) -> Features:
-    outputs = planned_blocks(plan, images.movedim(-3, -1), *_parameters(network))
-    features = tuple(output.flatten(1) for output in outputs)
-    return Features(features[-1], features if len(features) > 1 else ())
 
 
 class _Tape(TorchFunctionMode):
@@ -196,14 +160,14 @@ class _Tape(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is drop:  # which must not draw
-            x, [rate], _ = args
+            x, rate, _ = args
             return self._add(head.DROPOUT, [x], x.clone(), rate)
         result = func(*args, **kwargs)
-        if not isinstance(result, Tensor):
-            return result
-        if func is F.linear and all(parameter in self._unused for parameter in args[1:]):
+        if func.__name__ in ("__get__", "dim") and not isinstance(result, Tensor):
+            return result  # such as a shape; a value could steer the code, and is refused below
+        if func is F.linear and len(args) == 3 and all(p in self._unused for p in args[1:]):
             return self._add(head.LINEAR, args[:1], result, 0, *map(self._unused.pop, args[1:]))
-        if func in (F.relu, Tensor.relu, Tensor.sigmoid):
+        if func in (F.relu, Tensor.relu, Tensor.sigmoid) and result is not args[0]:
             return self._add(head.SIGMOID if func is Tensor.sigmoid else head.RELU, args, result)
         if func is Tensor.add and not kwargs and all(x.shape == result.shape for x in args):
             return self._add(head.ADD, args, result)

@@ -1,0 +1,1 @@
+"""What replaces the plain step or a plain network, and the gate that chooses it."""

@@ -1,0 +1,58 @@
+"""A network from scratch as one operation on bytes, with its turned filters, norms and pooling."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hcbm.kernels.cpu.blocks import Wiring, in_order
+from hcbm.kernels.cpu.operation import covers, planned_blocks
+from hcbm.models.backbone import Features, FromScratch
+from hcbm.models.deep import DeepCNN
+
+
+class FusedBlocks(FromScratch):
+    """Stands in for a network while it trains, and shares its weights under the same names.
+
+    Raises ``NotImplementedError`` for layers that the kernels do not cover.
+    """
+
+    def __init__(self, plain: Any, stages: bool) -> None:
+        """Without ``stages``, it gives only its last features."""
+        super().__init__()
+        self.blocks, self.sizes, self.plain = plain.blocks, plain.sizes, plain.extract
+        self.weights = [block.weight for block in self.blocks]
+        self.biases = [block.bias for block in self.blocks]
+        deep = isinstance(plain, DeepCNN)
+        filters = [*map(_turned, self.blocks)] if deep else self.weights
+        biases = [torch.empty(len(each)) for each in filters]
+        if plain.state_dict().keys() != self.state_dict().keys() or not covers(
+            torch.empty(1, *self.shape, 3), filters, biases
+        ):
+            raise NotImplementedError
+        if deep:
+            places = [each.flatten(2).numpy().astype(np.uint32, order="C") for each in filters]
+        else:
+            places = [in_order(weight.shape) for weight in self.weights]
+        first = len(self.blocks) - (3 if stages else 1)
+        self.plan = Wiring(2 / 255, -1.0, places, first, deep, summarised=deep and plain.pooled)
+
+    def takes(self, images: Tensor) -> bool:
+        fits = images.shape[1:] == (3, *self.shape)
+        return fits and images.is_cpu and images.dtype == torch.uint8
+
+    def extract(self, images: Tensor) -> Features:
+        if not self.takes(images):
+            return self.plain(images)
+        outputs = planned_blocks(self.plan, images.movedim(-3, -1), self.weights, self.biases)
+        features = tuple(output.flatten(1) for output in outputs)
+        return Features(features[-1], features if len(features) > 1 else ())
+
+
+def _turned(block: Any) -> Tensor:
+    """Where each of a block's weights goes, found by turning the weights' own numbers."""
+    block = copy.deepcopy(block).requires_grad_(False)
+    block.weight.copy_(torch.arange(block.weight.numel()).view_as(block.weight))
+    return torch.cat([block.turned(turn) for turn in range(block.turns)])

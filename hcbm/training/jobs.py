@@ -1,0 +1,98 @@
+"""From jobs to outcomes: build each model, and train it or derive it from a stored run."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from hcbm.data.subsets import Subset
+from hcbm.fast.gate import fastest_network, lock_step
+from hcbm.models.base import Model
+from hcbm.support.machine import backbone_threads, full_precision, hardware, torch_threads
+from hcbm.training.assembly import assemble, seeded
+from hcbm.training.loop import Job, Trained, Trainer
+from hcbm.training.problem import Problem
+from hcbm.training.stages import derive
+
+AfterEpoch = Callable[[], object]
+
+
+def train(
+    problem: Problem, jobs: Sequence[Job], device: torch.device, after_epoch: AfterEpoch = tuple
+) -> list[Trained]:
+    """Several jobs train in lock-step if they can. They differ only in seed, dropout and rates."""
+    together = len(jobs) > 1 and _in_lock_step(problem, jobs, device, after_epoch)
+    return together or [_alone(problem, job, device, after_epoch) for job in jobs]
+
+
+def _alone(problem: Problem, job: Job, device: torch.device, after_epoch: AfterEpoch) -> Trained:
+    started = time.perf_counter()
+    with _repeatable(problem, job, device):
+        model = _build(problem, job)
+        model.backbone = fastest_network(model.backbone, model.reads == "stages", device)
+        if job.base is None:
+            result = Trainer(model, problem, job, device).fit(after_epoch)
+        else:
+            result = derive(model, problem, job, device, after_epoch)
+    return _stamped(result, time.perf_counter() - started, device)
+
+
+def _in_lock_step(
+    problem: Problem, jobs: Sequence[Job], device: torch.device, after_epoch: AfterEpoch
+) -> list[Trained] | None:
+    started = time.perf_counter()
+    with _repeatable(problem, jobs[0], device):
+        trainers = [Trainer(_build(problem, job), problem, job, device) for job in jobs]
+        trials = [trainer.start() for trainer in trainers]
+        if (together := lock_step([trainer.step for trainer in trainers], trials)) is None:
+            return None
+        together.train(trainers, after_epoch)
+        results = [trainer.finish(together.name) for trainer in trainers]
+    seconds = (time.perf_counter() - started) / len(jobs)
+    return [_stamped(result, seconds, device) for result in results]
+
+
+def rehearse(problem: Problem, job: Job, device: torch.device) -> None:
+    """Take one step, so that a mistake in a model's loss shows before the real work starts."""
+    size, test = max(2, job.recipe.batch_size), problem.test
+    few = Subset(job.subset.train[:size], job.subset.val[:size])
+    problem = replace(problem, test=replace(test, targets=test.targets[:size]))
+    if job.recipe.shortlist is None:
+        brief = replace(job, recipe=replace(job.recipe, epochs=1), subset=few, prune=None)
+        train(problem, [brief], device)
+
+
+def evaluate(problem: Problem, job: Job, device: torch.device) -> Trained:
+    """The outcome for a model that comes trained."""
+    with _repeatable(problem, job, device):
+        trainer = Trainer(_build(problem, job), problem, job, device)
+        result = trainer.tested(
+            Trained("complete", [{"epoch": 0} | trainer.validate(trainer.model)])
+        )
+    if result.status != "complete":
+        raise ValueError(f"{job.recipe.name} gives outputs that are not finite on the test images.")
+    return _stamped(result, 0, device)
+
+
+def _build(problem: Problem, job: Job) -> Model:
+    return assemble(job.recipe, problem.schema, job.seed, copy.deepcopy(problem.backbone))
+
+
+def _stamped(result: Trained, seconds: float, device: torch.device) -> Trained:
+    environment = {"torch": str(torch.__version__), "hardware": hardware(device)}
+    return replace(result, seconds=result.seconds + seconds, environment=environment)
+
+
+@contextmanager
+def _repeatable(problem: Problem, job: Job, device: torch.device) -> Iterator[None]:
+    """The same arithmetic and random draws in a worker as in the caller's process."""
+    threads = backbone_threads() if getattr(problem.backbone, "large", False) else 1
+    torch.set_flush_denormal(True)  # Adam's averages for a dead unit decay into slow denormals
+    try:
+        with torch_threads(threads), full_precision(), seeded(job.seed, "training", device):
+            yield
+    finally:
+        torch.set_flush_denormal(False)

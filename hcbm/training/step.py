@@ -1,0 +1,68 @@
+"""The plain training step: the model's loss, autograd and Adam. It serves every model."""
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from hcbm.fast.step import Step
+from hcbm.models.base import Model
+from hcbm.models.dropout import seed_dropout
+from hcbm.models.losses import Batch
+
+
+class PlainStep(Step):
+    name = "plain"
+
+    def __init__(self, model: Model, source: torch.Generator, concepts_only: bool) -> None:
+        super().__init__(model, source, concepts_only)
+        seed_dropout(model, source)
+        self.optimiser = Adam(self.parameters)
+
+    def backward(self, batch: Batch) -> Tensor:
+        loss = self._loss(batch)
+        self.gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        with torch.no_grad():
+            return torch.stack(batch.parts or (loss, torch.zeros_like(loss)))
+
+    def update(self, lr: float) -> None:
+        self.optimiser.step([gradient.contiguous() for gradient in self.gradients], lr)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """A first stage learns from the concepts alone, whatever the model's own loss."""
+        model, name = self.model, type(self.model).__name__
+        try:
+            if self.concepts_only:
+                return batch.labels(model(batch.inputs).concepts, batch.rows)
+            loss = model.loss(batch)
+        except ValueError as error:
+            if len(batch.rows) == 1 and any(isinstance(m, _BatchNorm) for m in model.modules()):
+                advice = "BatchNorm cannot train on one small image: give batch_size=2 or more."
+                raise ValueError(f"{name} has BatchNorm layers. {advice}") from error
+            raise
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise ValueError(f"{name}.loss must give one number with a gradient: {loss!r:.60}")
+        for option in ("random_interventions", "sis_weight"):
+            if getattr(batch, option) and option not in batch.applied:
+                raise ValueError(
+                    f"{name}.loss makes no use of {option}. Call super().loss(batch) in it."
+                )
+        return loss.sum() if loss.ndim else loss
+
+
+class Adam:
+    """PyTorch's fused Adam, without the bookkeeping of ``torch.optim``, which takes as long."""
+
+    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+        self.parameters = parameters
+        for parameter in parameters:
+            parameter.data = parameter.data.contiguous()
+        self.means, self.squares = ([*map(torch.zeros_like, parameters)] for _ in range(2))
+        self.steps = torch.zeros((), device=parameters[0].device)
+
+    @torch.no_grad()
+    def step(self, gradients: list[Tensor], lr: float) -> None:
+        steps = [self.steps.add_(1)] * len(gradients)
+        torch._fused_adam_(
+            self.parameters, gradients, self.means, self.squares, [], steps, lr=lr,
+            beta1=0.9, beta2=0.999, weight_decay=0, eps=1e-8, amsgrad=False, maximize=False,
+        )  # fmt: skip
