@@ -6,9 +6,9 @@ import hcbm
 from hcbm.data.dataset import Concept
 from hcbm.data.schema import Schema
 from hcbm.models.architectures import concepts_per_tap
+from hcbm.models.dropout import drop
 from hcbm.models.pretrained import TimmBackbone, create_network
 from hcbm.training.assembly import assemble
-from hcbm.training.team import dropout
 
 CONCEPT_MODELS = ["cbm", "cbm_res", "cbm_skip", "scm"]
 ARCHITECTURES = ["standard", *CONCEPT_MODELS]
@@ -20,7 +20,7 @@ def schema(classes, concepts):
 
 
 def build(model, classes=10, concepts=9, backbone=None, **fields):
-    return assemble(hcbm.Recipe(model, **fields), schema(classes, concepts), 0, backbone).eval()
+    return assemble(hcbm.Recipe.paper(model, **fields), schema(classes, concepts), 0, backbone).eval()
 
 
 def count(model, trainable=True):
@@ -82,8 +82,7 @@ def test_no_gradient_passes_a_hard_bottleneck(shapes):
 
 @pytest.mark.parametrize("rate", [0.15, 0.7])
 def test_dropout_drops_its_share_and_keeps_the_mean(rate):
-    sources = [torch.Generator().manual_seed(0)]
-    output = dropout(torch.nn.Dropout(), [rate], sources, torch.ones(301, 333))
+    output = drop(torch.ones(301, 333), rate, torch.Generator().manual_seed(0))
     assert (output == 0).float().mean() == pytest.approx(rate, abs=0.005)
     assert output.mean() == pytest.approx(1, abs=0.02)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hcbm
-from hcbm.attacks.folded import Folded, fold
+from hcbm.fast.folded import Folded, FoldedBackbone, fold
 from hcbm.kernels.cpu.wide import Convolution
 from hcbm.models.pretrained import TimmBackbone
 from hcbm.support.machine import torch_threads
@@ -65,7 +65,7 @@ def test_the_wide_convolution_equals_pytorchs(shape):
 def test_features_and_gradients_agree(name, size, threads):
     plain = backbone(name, **SMALL)
     fast = folded(plain)
-    assert isinstance(fast._maps, Folded)
+    assert isinstance(fast, FoldedBackbone)
     with torch_threads(threads):
         assert_agrees(fast, plain, torch.rand(3, 3, *size))
 
@@ -84,18 +84,25 @@ def test_only_the_same_images_reuse_a_forward_pass(monkeypatch):
 
 @pytest.mark.parametrize("name", ["resnet18d", "seresnet18", "resnetblur18", "ecaresnet26t"])
 def test_other_networks_are_left_as_they_are(name):
-    assert not isinstance(folded(backbone(name, **SMALL))._maps, Folded)
+    assert not isinstance(folded(backbone(name, **SMALL)), FoldedBackbone)
 
 
+def test_an_edited_backbone_is_left_as_it_is(monkeypatch):
+    maps = TimmBackbone._maps
+    monkeypatch.setattr(TimmBackbone, "_maps", lambda self, x: maps(self, 2 * x))
+    assert not isinstance(folded(backbone("resnet18", **SMALL)), FoldedBackbone)
+
+
+@pytest.mark.slow
 def test_the_attack_is_the_same_either_way(monkeypatch):
     recipe = hcbm.Recipe("cbm", backbone="resnet18", weights="random", image_size=32, epochs=1)
     model = hcbm.fit(hcbm.concept_shapes(per_class=10), recipe).model
     images = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     labels = model(images).target.argmax(1)
-    fast = hcbm.attack(model, images, labels, gamma=0.05, steps=2, device="cpu")
-    assert "_maps" not in vars(model.backbone)
+    fast = hcbm.attack(model, images, labels, "masked", gamma=0.05, steps=2, device="cpu")
+    assert type(model.backbone) is TimmBackbone
     monkeypatch.setenv("HCBM_KERNELS", "off")
-    plain = hcbm.attack(model, images, labels, gamma=0.05, steps=2, device="cpu")
+    plain = hcbm.attack(model, images, labels, "masked", gamma=0.05, steps=2, device="cpu")
     assert (fast.outcomes, fast.passes.tolist()) == (plain.outcomes, plain.passes.tolist())
     assert (fast.passes > fast.steps + 1).any()
     assert (fast.images != plain.images).float().mean() < 0.01
