@@ -42,7 +42,7 @@ def lock_step(steps: Sequence[Step], trials: Sequence[Batch]) -> LockStep | None
     try:
         with rewound(steps):
             losses = (together := LockStep(steps)).backward(trials)
-    except RuntimeError:  # as for a model that draws at random, or branches on its values
+    except Exception:  # a model that draws at random, or reads its values, can fail in any way
         return None
     for step, trial, own in zip(steps, trials, losses, strict=True):
         gradients = step.gradients

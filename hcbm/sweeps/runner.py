@@ -97,7 +97,7 @@ class Runner(ExitStack):
         start = self._starts[form]
         base = base_of(recipe, self.data, start)
         code = recipe_code(recipe, base if start is None else start.backbone)
-        assemble(recipe, self._schema, 0, base)
+        code = code.with_inputs(lambda seed: assemble(recipe, self._schema, seed, base))
         return recipe, start, code
 
     def run(
@@ -158,7 +158,10 @@ class Runner(ExitStack):
             return results
         if results[index].status == "pruned":
             return results[index]
-        return saving.save(plan, results[index], self.data, self.fingerprint)
+        try:
+            return saving.save(plan, results[index], self.data, self.fingerprint)
+        except ValueError as error:  # it cannot be rebuilt, and the other runs are still stored
+            return error
 
     def _groups(self, plans: dict[str, PlannedRun]) -> list[Group]:
         """Plans that can train in lock-step, the longest first so that workers finish together."""

@@ -76,7 +76,7 @@ class SimulatedGpu(TorchFunctionMode):
         with self.own_draws() if DRAWS.search(name) else nullcontext():
             result = function(*args, **kwargs)
         for tensor in tensors([result]):
-            if not any(tensor.untyped_storage() is old.untyped_storage() for old in given):
+            if not any(storage(tensor) is storage(old) for old in given):
                 mark(tensor)
         return result
 
@@ -141,12 +141,16 @@ def tensors(values):
     return found
 
 
+def storage(tensor):
+    return torch.func.debug_unwrap(tensor).untyped_storage()  # vmap's wrappers have none
+
+
 def on_gpu(value):
-    return isinstance(value, Tensor) and getattr(value.untyped_storage(), "on_gpu", False)
+    return isinstance(value, Tensor) and getattr(storage(value), "on_gpu", False)
 
 
 def mark(tensor, there=True):
-    tensor.untyped_storage().on_gpu = there
+    storage(tensor).on_gpu = there
     return tensor
 
 

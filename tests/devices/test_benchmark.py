@@ -10,6 +10,7 @@ from hcbm.kernels import cpu, reference
 from hcbm.kernels import gpu as kernels
 
 DEFINITION = reference.conv_blocks
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

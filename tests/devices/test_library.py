@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 from PIL import Image
 from torch import nn
 
@@ -95,7 +94,7 @@ def test_a_mistake_in_a_model_passes_on_the_cpu_and_fails_here(mistake, message)
 
 
 def test_a_mistake_in_the_library_fails_here(monkeypatch):
-    monkeypatch.setattr("hcbm.training.stages.moved", lambda inputs, device: inputs)
+    monkeypatch.setattr("hcbm.training.loop.moved", lambda inputs, device: inputs)
     with pytest.raises(RuntimeError, match=r"linear .* two devices"):
         fit(FEATURES, "cbm", regime="sequential")
 
@@ -140,7 +139,10 @@ def test_backbones(fields):
     hcbm.intervene(fit(IMAGES, "cbm", backbone=tiny_network().cuda(), **fields), IMAGES)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_backbone(tmp_path):
+    import transformers
+
     sizes = {"hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = transformers.Dinov2Config(**sizes, image_size=32, patch_size=8)
     transformers.Dinov2Model(config).save_pretrained(tmp_path)
@@ -175,16 +177,19 @@ def test_a_run_neither_depends_on_the_gpus_generator_nor_moves_it(tmp_path, monk
     ],
     ids=["paper", "frozen", "regression"],
 )
-def test_lockstep_is_the_default_and_matches_the_cpu(
-    gpu, data, model, fields, tmp_path, monkeypatch
-):
+def test_lockstep_matches_the_cpu(data, model, fields, tmp_path, monkeypatch):
     # Unlike a real GPU, this one draws the same dropout as the CPU.
     recipes = [Recipe(model, epochs=2, lr=lr, **fields) for lr in (1e-3, 2e-3)]
-    table = hcbm.sweep(data, recipes, seeds=1)
-    assert gpu.calls["baddbmm"]
+    table = hcbm.sweep(data, recipes, seeds=1, lockstep=2)
+    assert {hcbm.load_run(key).details["step"] for key in table["key"]} == {"lock-step"}
     monkeypatch.setenv("HCBM_HOME", str(tmp_path))
     expected = hcbm.sweep(data, recipes, seeds=1, device="cpu", workers=1)
     assert list(table["val_loss"]) == pytest.approx(list(expected["val_loss"]), rel=1e-3)
+
+
+def test_lockstep_is_no_default():
+    table = hcbm.sweep(FEATURES, Recipe("cbm", epochs=1), seeds=2)
+    assert {hcbm.load_run(key).details["step"] for key in table["key"]} == {"plain"}
 
 
 def test_the_first_use_check_of_the_kernels(gpu, monkeypatch):
@@ -256,8 +261,9 @@ def test_masked_attack(gpu, method, home):
     ],
 )
 def test_planned_attack(gpu, model, options):
-    result = attack(gpu, fit(IMAGES, model).model, "planned", **options)
-    assert result.success.any() or "smallest" not in options
+    model = fit(IMAGES, model).model
+    result = attack(gpu, model, "planned", **options)
+    assert result.success.any()
 
 
 def test_a_short_list_trains_predicts_and_is_attacked(gpu, tmp_path):

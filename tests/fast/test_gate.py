@@ -232,6 +232,8 @@ def test_runs_that_lock_step_would_get_wrong_train_alone(model):
 
 def test_a_member_that_diverges_leaves_the_others_alone():
     good = Recipe("cbm_res", epochs=2)
-    beside_bad, beside_good = (trained(FEATURES, good, r)[2] for r in (replace(good, lr=1e12), good))
+    beside_bad, beside_good = (
+        trained(FEATURES, good, r)[2] for r in (replace(good, lr=1e12), good)
+    )
     assert [result.status for result in beside_bad] == ["complete", "diverged"]
     assert torch.equal(beside_bad[0].predictions.target, beside_good[0].predictions.target)

@@ -172,6 +172,7 @@ def test_dispatch_obeys_the_environment(monkeypatch, setting, implementation):
     assert dispatch.conv_blocks(*problem()) == "chosen"
 
 
+@pytest.mark.slow
 def test_numba_is_not_imported_before_it_is_needed():
     code = "import sys, hcbm.kernels.dispatch; assert 'numba' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -49,11 +49,13 @@ def python(*arguments, **environment):
 # The kernels
 
 
+@pytest.mark.slow
 @needs_triton
 def test_kernels_match_the_reference_in_the_interpreter():
     python(COMPARE, "cpu", TRITON_INTERPRET="1")
 
 
+@pytest.mark.slow
 @needs_triton
 @needs_gpu
 def test_kernels_match_the_reference_on_a_gpu():
@@ -92,6 +94,7 @@ def backpropagate(x, weights, biases, leaves):
     last.backward(torch.ones_like(last))
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_to_plain_float32_without_atomics(launches, capability):
@@ -134,6 +137,7 @@ def test_only_the_gradients_that_are_needed_are_computed(launches):
 # What is covered
 
 
+@pytest.mark.slow
 def test_importing_needs_no_triton():
     python("-c", "import sys; sys.modules['triton'] = None; import hcbm.kernels.gpu")
 

@@ -20,7 +20,9 @@ def schema(classes, concepts):
 
 
 def build(model, classes=10, concepts=9, backbone=None, **fields):
-    return assemble(hcbm.Recipe.paper(model, **fields), schema(classes, concepts), 0, backbone).eval()
+    return assemble(
+        hcbm.Recipe.paper(model, **fields), schema(classes, concepts), 0, backbone
+    ).eval()
 
 
 def count(model, trainable=True):

@@ -1,3 +1,4 @@
+import copy
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,16 @@ from torch import nn
 
 import hcbm
 from hcbm import Recipe
+from hcbm.models.architectures import CBMRes
 from hcbm.sources.export import export
-from hcbm.sweeps import runner
+
+
+def tiny(seed):
+    features = torch.randn(20, 4, generator=torch.Generator().manual_seed(seed))
+    return features, torch.arange(20) % 2, (features[:, :2] > 0).float()
+
+
+TINY = hcbm.from_tensors(*map(tiny, range(3)))
 
 
 class Gated(hcbm.Model):
@@ -74,7 +83,7 @@ def test_a_copy_of_a_built_in_model_in_stock_layers_trains_exactly_like_it(shape
         def decide(self, concepts, side):
             return self.c(self.b(concepts).relu() + side)
 
-    monkeypatch.setattr("hcbm.training.loop._may_fuse", lambda *_: False)  # it rounds differently
+    monkeypatch.setattr(CBMRes, "replayable", False)  # it rounds differently
     for regime in ("joint", "sequential"):
         own, usual = (
             hcbm.fit(shapes, Recipe(m, epochs=2, regime=regime)) for m in (Copy, "cbm_res")
@@ -82,6 +91,7 @@ def test_a_copy_of_a_built_in_model_in_stock_layers_trains_exactly_like_it(shape
         torch.testing.assert_close(own.predictions, usual.predictions, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Gated, Pure])
 def test_it_is_measured_attacked_and_audited(fitted, shapes, model, tmp_path):
     run = fitted(model)
@@ -124,21 +134,40 @@ def test_its_dropout_follows_the_runs_seed_and_leaves_the_callers(shapes, monkey
     assert torch.equal(*outputs)
 
 
-def test_lockstep_takes_only_a_model_that_it_computes_rightly(shapes, monkeypatch):
-    class Mixing(Gated):
-        def decide(self, concepts, side):  # an axis counted from the front is another in lock-step
-            return super().decide(concepts, side.softmax(dim=1))
+def test_a_layer_made_outside_init_is_not_trained_in_place():
+    layer = nn.Linear(4, 2)
+    nn.init.constant_(layer.weight, 0.1)
+    nn.init.zeros_(layer.bias)
 
-    widths, train = {}, runner.train
+    class Borrowing(Pure):
+        def __init__(self, design):
+            super().__init__(design)
+            self.concept_layer = layer
 
-    def noted(problem, jobs, *rest):
-        widths[jobs[0].recipe.name] = len(jobs)
-        return train(problem, jobs, *rest)
+    class Copying(Pure):
+        def __init__(self, design):
+            super().__init__(design)
+            self.concept_layer = copy.deepcopy(layer)
 
-    monkeypatch.setattr(runner, "train", noted)
-    recipes = [Recipe(model, epochs=1) for model in (Gated, Mixing, Unruly)]
-    hcbm.sweep(shapes, recipes, 5, seeds=2, workers=1, lockstep=2)
-    assert widths == {"Gated": 2, "Mixing": 1, "Unruly": 1}
+    table = hcbm.sweep(TINY, [Recipe(m, epochs=2) for m in (Borrowing, Copying)], seeds=2)
+    borrowed, copied = (list(rows) for _, rows in table.groupby("model")["val_loss"])
+    assert borrowed == copied
+    assert not layer.bias.any()
+
+
+def test_an_outside_layer_that_a_copy_would_still_use_is_refused():
+    layer = nn.Linear(4, 2)
+
+    class Reaching(Pure):
+        def __init__(self, design):
+            super().__init__(design)
+            self.concept_layer = layer
+
+        def read(self, features):
+            return hcbm.Encoding(layer(features.final))
+
+    with pytest.raises(ValueError, match="made outside its __init__"):
+        hcbm.fit(TINY, Reaching)
 
 
 @pytest.mark.parametrize("regime", ["sequential", "independent"])
@@ -160,7 +189,7 @@ class Squeezed(Gated):
 def test_it_learns_a_number_in_the_targets_own_units(model, lockstep):
     features = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
     split = features, 500 + 100 * features[:, 0], (features > 0).float()
-    data = hcbm.from_tensors(split, split, split)
+    data = hcbm.from_tensors(split, split, split, overlap="keep")
     table = hcbm.sweep(data, Recipe(model, epochs=15, lr=0.01), seeds=2, lockstep=lockstep)
     assert table["rmse"].max() < 25
     run = hcbm.load_run(table["key"][0], model)
@@ -251,7 +280,7 @@ def broken(**members):
     ],
 )
 def test_a_mistake_is_named_before_any_worker_starts(shapes, store, monkeypatch, make, message):
-    monkeypatch.setattr("hcbm.sweeps.cluster.Cluster", None)
+    monkeypatch.setattr("hcbm.sweeps.local.LocalWorkers", None)
     with pytest.raises(ValueError, match=message):
         hcbm.sweep(shapes, ["cbm", make()], 5, seeds=2, workers=2)
     assert not list(store.glob("runs/*"))
@@ -265,7 +294,7 @@ def network():
 def test_any_module_is_a_backbone_and_is_left_as_it_was(finetune, tmp_path, store):
     source = torch.Generator().manual_seed(0)
     split = torch.rand(20, 3, 10, 14, generator=source), torch.arange(20) % 2, torch.eye(20)[:, :2]
-    data, module = hcbm.from_tensors(split, split, split), network()
+    data, module = hcbm.from_tensors(split, split, split, overlap="keep"), network()
     before = {name: value.clone() for name, value in module.state_dict().items()}
     run = hcbm.fit(data, Recipe("cbm", backbone=module, finetune=finetune, epochs=2))
     torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
@@ -278,9 +307,9 @@ def test_any_module_is_a_backbone_and_is_left_as_it_was(finetune, tmp_path, stor
     shutil.rmtree(store)
     with pytest.raises(ValueError, match="backbone=Sequential"):
         _ = hcbm.load_run(folder).model
-    copy = hcbm.load_run(folder, backbone=network())
-    model = copy.model
-    torch.testing.assert_close(model(data.test.images()), copy.predictions, atol=1e-4, rtol=0)
+    moved = hcbm.load_run(folder, backbone=network())
+    model = moved.model
+    torch.testing.assert_close(model(data.test.images()), moved.predictions, atol=1e-4, rtol=0)
     assert torch.equal(model.backbone.network[0].weight, before["0.weight"]) != finetune
 
 
@@ -334,6 +363,7 @@ class Mine(hcbm.Model):
 """
 
 
+@pytest.mark.slow
 def test_a_script_trains_its_own_classes_on_workers(tmp_path):
     (tmp_path / "mine.py").write_text(MODULE)
     (tmp_path / "script.py").write_text(SCRIPT)

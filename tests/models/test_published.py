@@ -163,6 +163,7 @@ def test_each_works_with_categorical_and_missing_labels_and_gives_one_answer(mod
     assert not result.zero_gradient.any()
 
 
+@pytest.mark.slow
 def test_all_sweep_on_a_backbone_and_are_audited(tmp_path):
     shapes = hcbm.concept_shapes(concepts=5, per_class=10)
     network = {"backbone": nn.Sequential(nn.AvgPool2d(16), nn.Flatten()), "epochs": 1}

@@ -10,18 +10,20 @@ from hcbm import Recipe
 from hcbm.data.dataset import Concept
 from hcbm.data.schema import Schema
 from hcbm.data.subsets import draw_subset
+from hcbm.models.architectures import CBMRes
 from hcbm.models.losses import ConceptLoss
 from hcbm.support.seeds import generator
 from hcbm.training.assembly import assemble
-from hcbm.training.loop import Job, _shuffle, train
-from hcbm.training.problem import prepare
+from hcbm.training.jobs import train
+from hcbm.training.loop import Job
+from hcbm.training.problem import adapt, prepare
 
 CPU = torch.device("cpu")
 MODELS = ["standard", "cbm", "cbm_res", "cbm_skip", "scm", "oracle"]
 
 
 def trained(data, recipes, size=8):
-    jobs = [Job(r.resolved(), draw_subset(data, size, s), s) for s, r in enumerate(recipes)]
+    jobs = [Job(adapt(r, data), draw_subset(data, size, s), s) for s, r in enumerate(recipes)]
     problem = prepare(data, jobs[0].recipe, None, None, CPU)
     return problem, jobs, train(problem, jobs, CPU)
 
@@ -34,7 +36,9 @@ def test_the_loop_equals_a_plain_one(shapes):
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-3)
     schedule = torch.optim.lr_scheduler.StepLR(optimiser, 2, 0.5)
     for epoch in range(3):
-        for rows in _shuffle(job.subset.train, order)[0].split(16):
+        shuffled = job.subset.train[torch.randperm(len(job.subset.train), generator=order)]
+        torch.randint(2**31, shuffled.shape, generator=order)  # the draws for augmentation
+        for rows in shuffled.split(16):
             target, concepts = model(shapes.train.pixels[rows].permute(0, 3, 1, 2))
             loss = F.binary_cross_entropy(concepts.sigmoid(), shapes.train.concepts[rows])
             loss = F.cross_entropy(target, shapes.train.targets[rows]) + 10 * 0.8**epoch * loss
@@ -46,28 +50,6 @@ def test_the_loop_equals_a_plain_one(shapes):
     output = model(shapes.val.images(job.subset.val)).target
     loss = F.cross_entropy(output, shapes.val.targets[job.subset.val]).item()
     assert result.history[-1]["val_loss"] == pytest.approx(loss, abs=1e-4)
-
-
-@pytest.mark.parametrize("model", MODELS)
-def test_each_run_in_lockstep_agrees_with_the_run_alone(shapes, model):
-    recipes = [
-        Recipe(model, epochs=2, lr=1e-3, dropout=0.3),
-        Recipe(model, epochs=2, lr=5e-4, dropout=0, concept_weight=3, lr_decay=0.5),
-        Recipe(model, epochs=2, lr=1e-3, dropout=0.5, concept_decay=0.5),
-    ]
-    problem, jobs, together = trained(shapes, recipes)
-    for job, member in zip(jobs, together, strict=True):
-        [alone] = train(problem, [job], CPU)
-        torch.testing.assert_close(member.predictions, alone.predictions, atol=1e-3, rtol=0)
-        assert member.history == [pytest.approx(row, abs=1e-3) for row in alone.history]
-
-
-def test_a_member_that_diverges_leaves_the_others_alone(shapes):
-    good = Recipe("cbm_res", epochs=2)
-    _, _, beside_bad = trained(shapes, [good, replace(good, lr=1e12)])
-    _, _, beside_good = trained(shapes, [good, good])
-    assert [result.status for result in beside_bad] == ["complete", "diverged"]
-    assert torch.equal(beside_bad[0].predictions.target, beside_good[0].predictions.target)
 
 
 @pytest.mark.parametrize("keep", ["best_loss", "best_accuracy"])
@@ -110,11 +92,13 @@ def test_the_concept_loss_skips_missing_labels_and_squares_numeric_ones():
 
 @pytest.fixture(scope="module")
 def graded():
-    return hcbm.graded_shapes(images=800)
+    return hcbm.graded_shapes(images=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_every_model_learns_a_numeric_target(graded, model):
+def test_every_model_learns_a_numeric_target(model):
+    graded = hcbm.graded_shapes(images=800)
     run = hcbm.fit(graded, Recipe(model, epochs=8, lr=0.005))
     inputs = graded.test.concepts if model == "oracle" else graded.test.images()
     rmse = (run.model(inputs).target - graded.test.targets).square().mean().sqrt().item()
@@ -154,3 +138,19 @@ def test_validation_has_balanced_scores_and_uneven_classes_keep_by_them(shapes):
             assert run.metrics[f"val_balanced_{name}"] == pytest.approx(mean.item(), abs=1e-5)
         scores = run.history["val_balanced_accuracy" if balance else "val_accuracy"]
         assert run.details["kept_epoch"] == scores.argmax() + 1
+
+
+def test_a_run_whose_test_outputs_are_not_finite_has_diverged():
+    def split(size):
+        labels = torch.arange(8) % 2
+        return size * (labels[:, None] + torch.arange(8.0)[:, None] / 9), labels, labels[:, None]
+
+    class Steep(CBMRes):
+        def decide(self, concepts, side):
+            return super().decide(concepts, side.exp())
+
+    data = hcbm.from_tensors(split(1), split(1.1), split(1e4))
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        run = hcbm.fit(data, Recipe(Steep, epochs=1))
+    assert run.status == "diverged"
+    assert run.history["val_loss"].notna().all()

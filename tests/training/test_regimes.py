@@ -50,6 +50,7 @@ def test_an_independent_head_does_not_depend_on_its_encoder(shapes, regime, same
     assert torch.equal(*heads) == same
 
 
+@pytest.mark.slow
 def test_only_a_leaking_cbm_passes_the_ceiling(chapter):
     data = hcbm.concept_shapes(classes=21, concepts=5, per_class=400)
     base = Recipe("cbm", epochs=15, lr=0.003, dropout=0.1)
