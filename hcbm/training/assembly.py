@@ -94,7 +94,8 @@ def _unshared(model: Model, twin: Model, sizes: Sizes) -> Model:
     with torch.enable_grad():
         outputs = own.eval()(probe(own, sizes))
         total = sum(part.sum() for part in outputs if part is not None)
-    if strays := reached(total, dict(model.named_parameters())):
+        strays = reached(total, dict(model.named_parameters()))
+    if strays:
         raise ValueError(
             f"{type(model).__name__} has a layer that was made outside its __init__, so each run "
             f"needs a copy of the model, but the copy still uses the original's {min(strays)}. "

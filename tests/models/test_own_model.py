@@ -11,7 +11,7 @@ from torch import nn
 
 import hcbm
 from hcbm import Recipe
-from hcbm.models.architectures import CBMRes
+from hcbm.models.architectures import CBM, CBMRes
 from hcbm.sources.export import export
 
 
@@ -83,10 +83,11 @@ def test_a_copy_of_a_built_in_model_in_stock_layers_trains_exactly_like_it(shape
         def decide(self, concepts, side):
             return self.c(self.b(concepts).relu() + side)
 
-    monkeypatch.setattr(CBMRes, "replayable", False)  # it rounds differently
+    for kind in (CBM, CBMRes):
+        monkeypatch.setattr(kind, "replayable", False)  # it rounds differently
     for regime in ("joint", "sequential"):
         own, usual = (
-            hcbm.fit(shapes, Recipe(m, epochs=2, regime=regime)) for m in (Copy, "cbm_res")
+            hcbm.fit(shapes, Recipe(m, epochs=2, regime=regime), 5) for m in (Copy, "cbm_res")
         )
         torch.testing.assert_close(own.predictions, usual.predictions, atol=0, rtol=0)
 
@@ -190,7 +191,7 @@ def test_it_learns_a_number_in_the_targets_own_units(model, lockstep):
     features = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
     split = features, 500 + 100 * features[:, 0], (features > 0).float()
     data = hcbm.from_tensors(split, split, split, overlap="keep")
-    table = hcbm.sweep(data, Recipe(model, epochs=15, lr=0.01), seeds=2, lockstep=lockstep)
+    table = hcbm.sweep(data, Recipe(model, epochs=8, lr=0.02, batch_size=32), seeds=2, lockstep=lockstep)
     assert table["rmse"].max() < 25
     run = hcbm.load_run(table["key"][0], model)
     assert hcbm.intervene(run, data)["error"][0] == pytest.approx(run.metrics["rmse"], abs=1e-2)
@@ -232,7 +233,7 @@ def test_a_stored_run_opens_without_its_class_and_says_what_to_pass(shapes):
         def decide(self, concepts, side):
             return super().decide(concepts, 2 * side)
 
-    with pytest.warns(UserWarning, match="has changed since the run"):
+    with pytest.raises(ValueError, match="does not give the stored outputs"):
         _ = hcbm.load_run(run.key, model=Other).model
 
 

@@ -143,7 +143,7 @@ def test_validation_has_balanced_scores_and_uneven_classes_keep_by_them(shapes):
 def test_a_run_whose_test_outputs_are_not_finite_has_diverged():
     def split(size):
         labels = torch.arange(8) % 2
-        return size * (labels[:, None] + torch.arange(8.0)[:, None] / 9), labels, labels[:, None]
+        return size * (labels[:, None] + torch.arange(1.0, 9)[:, None] / 9), labels, labels[:, None]
 
     class Steep(CBMRes):
         def decide(self, concepts, side):

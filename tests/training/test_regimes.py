@@ -23,7 +23,7 @@ def test_two_stage_models_share_one_stored_encoder(shapes, store):
             ("cbm_res", "sequential", "soft"),
         ]
     ]
-    runs = [hcbm.load_run(key) for key in hcbm.sweep(shapes, recipes, seeds=1, workers=1)["key"]]
+    runs = [hcbm.load_run(key) for key in hcbm.sweep(shapes, recipes, 5, seeds=1, workers=1)["key"]]
     assert len({run.details["encoder"] for run in runs}) == 1
     assert len(list(store.glob("runs/*"))) == 5
     for run in runs:
@@ -63,6 +63,7 @@ def test_only_a_leaking_cbm_passes_the_ceiling(chapter):
     assert joint > 0.4893 + 0.05
 
 
+@pytest.mark.slow
 def test_the_oracle_is_the_independent_head_on_the_true_concepts(chapter):
     data = hcbm.graded_shapes(100)
     cbm = Recipe("cbm", epochs=1, head_width=50)
