@@ -145,13 +145,9 @@ class Model(nn.Module):
     def correct(self, logits: Tensor, labels: Tensor, usual: Tensor) -> Tensor:
         """The concept logits once a person has given some ``labels``; the others are NaN.
 
-        ``usual`` holds the model's logits for many images.
+        ``usual`` holds the logits of the training images.
         """
-        certain = true_logits(self.bottleneck, labels, logits, usual)
-        if self.shortlist is None:
-            return certain
-        # A rare concept's 95th percentile is below zero, and the list must see what was said.
-        return torch.where(labels.isnan(), logits, (2 * labels - 1) * certain.abs().clamp(min=1e-3))
+        return true_logits(self.bottleneck, labels, logits, usual)
 
     def next_correction(self, concepts: Tensor, side: Any, done: Tensor) -> Tensor:
         """For ``intervene(order="learned")``: N x attributes scores, of which the highest is next.

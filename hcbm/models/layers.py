@@ -1,20 +1,12 @@
 """The layers that every model shares."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hcbm.data.attributes import has_levels, shown
 from hcbm.data.schema import Schema
 
 CERTAIN = 1e4  # a logit whose probability is exactly 1, and whose loss is still finite
-
-
-def linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    """A linear layer whose weights may have a leading axis of members, for lock-step training."""
-    if layer.weight.ndim == 2:
-        return F.linear(x, layer.weight, layer.bias)
-    return torch.baddbmm(layer.bias[:, None], x, layer.weight.mT)
 
 
 class Bottleneck(nn.Module):
@@ -87,5 +79,5 @@ class Readout(nn.Linear):
         self.schema = schema
 
     def forward(self, input: Tensor) -> Tensor:
-        output = linear(self, input)
+        output = super().forward(input)
         return self.schema.as_target(output) if self.schema.regression else output

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hcbm.data.attributes import attributes
 from hcbm.data.schema import Schema
 
 
@@ -58,9 +57,10 @@ class ConceptLoss:
 
     @cached_property
     def owners(self) -> Tensor:
-        """For each concept, the first of its attribute."""
-        first = {c: each.columns[0] for each in attributes(self.schema) for c in each.columns}
-        return torch.tensor([first[c] for c in sorted(first)], device=self.raw.device)
+        """For each concept, itself, or the first level of its categorical attribute."""
+        first = {c: each[0] for alike in self.schema.choices for each in alike for c in each}
+        owners = [first.get(column, column) for column in range(len(self.schema.concepts))]
+        return torch.tensor(owners, device=self.raw.device)
 
     def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
         labels = self.labels[rows]

@@ -14,6 +14,7 @@ from hcbm.data.dataset import Dataset
 from hcbm.data.labels import check_concepts_are_taught
 from hcbm.data.schema import Schema
 from hcbm.data.subsets import check_size, draw_subset
+from hcbm.models.shortlist import check_validation
 from hcbm.store import saving
 from hcbm.store.run import Run
 from hcbm.store.saving import PlannedRun
@@ -87,6 +88,9 @@ class Runner(ExitStack):
         job = Job(recipe, draw_subset(self.data, size, seed), seed)
         if recipe.kind.has_concepts or recipe.kind.reads == "concepts":
             check_concepts_are_taught(self.data, job.subset.train)
+        if (allowance := recipe.shortlist) is not None:
+            targets, balanced = self.data.val.targets[job.subset.val], bool(recipe.balance_classes)
+            check_validation(targets, self.data.class_names, allowance, balanced)
         return PlannedRun(key, size, job, start, code, base)
 
     def _check(self, recipe: Recipe) -> tuple[Recipe, Pretrained | None, Code]:

@@ -10,12 +10,12 @@ import torch
 
 from hcbm.data.subsets import Subset
 from hcbm.fast.gate import fastest_network, lock_step
-from hcbm.models.base import Model
+from hcbm.models.base import Model, overrides
 from hcbm.support.machine import backbone_threads, full_precision, hardware, torch_threads
 from hcbm.training.assembly import assemble, seeded
 from hcbm.training.loop import Job, Trained, Trainer
 from hcbm.training.problem import Problem
-from hcbm.training.stages import derive
+from hcbm.training.stages import derive, encode_rows
 
 AfterEpoch = Callable[[], object]
 
@@ -37,7 +37,8 @@ def _alone(problem: Problem, job: Job, device: torch.device, after_epoch: AfterE
             result = Trainer(model, problem, job, device).fit(after_epoch)
         else:
             result = derive(model, problem, job, device, after_epoch)
-    return _stamped(result, time.perf_counter() - started, device)
+        result = _completed(result, model, problem, job, device)
+    return replace(result, seconds=result.seconds + time.perf_counter() - started)
 
 
 def _in_lock_step(
@@ -50,9 +51,12 @@ def _in_lock_step(
         if (together := lock_step([trainer.step for trainer in trainers], trials)) is None:
             return None
         together.train(trainers, after_epoch)
-        results = [trainer.finish(together.name) for trainer in trainers]
+        results = [
+            _completed(each.finish(together.name), each.model, problem, each.job, device)
+            for each in trainers
+        ]
     seconds = (time.perf_counter() - started) / len(jobs)
-    return [_stamped(result, seconds, device) for result in results]
+    return [replace(result, seconds=seconds) for result in results]
 
 
 def rehearse(problem: Problem, job: Job, device: torch.device) -> None:
@@ -68,22 +72,26 @@ def rehearse(problem: Problem, job: Job, device: torch.device) -> None:
 def evaluate(problem: Problem, job: Job, device: torch.device) -> Trained:
     """The outcome for a model that comes trained."""
     with _repeatable(problem, job, device):
-        trainer = Trainer(_build(problem, job), problem, job, device)
-        result = trainer.tested(
-            Trained("complete", [{"epoch": 0} | trainer.validate(trainer.model)])
-        )
-    if result.status != "complete":
-        raise ValueError(f"{job.recipe.name} gives outputs that are not finite on the test images.")
-    return _stamped(result, 0, device)
+        trainer = Trainer(model := _build(problem, job), problem, job, device)
+        result = trainer.tested(Trained("complete", [{"epoch": 0} | trainer.validate(model)]))
+        if result.status != "complete":
+            raise ValueError(f"{job.recipe.name}'s outputs on the test images are not all finite.")
+        return _completed(result, model, problem, job, device)
 
 
 def _build(problem: Problem, job: Job) -> Model:
     return assemble(job.recipe, problem.schema, job.seed, copy.deepcopy(problem.backbone))
 
 
-def _stamped(result: Trained, seconds: float, device: torch.device) -> Trained:
-    environment = {"torch": str(torch.__version__), "hardware": hardware(device)}
-    return replace(result, seconds=result.seconds + seconds, environment=environment)
+def _completed(
+    result: Trained, model: Model, problem: Problem, job: Job, device: torch.device
+) -> Trained:
+    """With where it ran, and with the logits by which a correction is sized, if one is."""
+    sized = model.bottleneck.kind == "logit" or overrides(type(model), "correct")
+    if sized and result.status == "complete":
+        result.usual = encode_rows(model, problem.train.feed, job.subset.train, device).concepts
+    result.environment = {"torch": str(torch.__version__), "hardware": hardware(device)}
+    return result
 
 
 @contextmanager

@@ -46,6 +46,7 @@ class Trained:
     scores: dict[str, float] = field(default_factory=dict)  # metrics from after the last epoch
     state: dict[str, Tensor] = field(default_factory=dict)
     predictions: Output | None = None  # on the test set, for a complete run
+    usual: Tensor | None = None  # the training images' concept logits, if corrections need them
     seconds: float = 0.0
     environment: dict[str, str] = field(default_factory=dict)
     step: str | None = None  # the name of the step that trained it
