@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hcbm.analysis.metrics import finite
-from hcbm.data.attributes import attributes
 from hcbm.models.backbone import ReadyFeatures
 from hcbm.models.base import Model, Output, is_pure
 from hcbm.support.arrays import as_tensor
@@ -124,7 +123,7 @@ class Program:
         self.low, self.high = (end.copy() for end in ends[kind])
         self.low[k] = float(kind != "logit")
         self.whole, self.order = np.zeros(k + 1), np.zeros((0, k + 1))
-        for each in attributes(model.schema):
+        for each in model.schema.attributes:
             if each.kind == "categorical" and not _sees_one_point(model):
                 self.low[each.columns], self.high[each.columns] = -(kind == "logit"), 1
                 self.whole[each.columns] = kind == "hard"

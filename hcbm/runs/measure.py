@@ -42,6 +42,8 @@ def intervene(
 ) -> pd.DataFrame:
     """The test ``error`` (or RMSE) against the number of concepts ``corrected`` in each image.
 
+    Past 128 corrections, only some numbers of them are measured.
+
     Args:
         run: A run of a model with concepts.
         data: What it was trained on.
@@ -56,13 +58,14 @@ def intervene(
     order = str(order) if isinstance(order, str) else listed("order", plain(order))
     seed = whole("seed", seed, low=0)
 
-    def measure() -> list[float]:
+    def measure() -> Sequence[float | None]:
         evidence = gather(run, data, "An intervention")
         with torch_threads(1):
             return intervention_curve(evidence, order, groups, seed)
 
     errors = remembered([run], data, ["intervene", str(order), bool(groups), seed], measure)
-    return pd.DataFrame({"corrected": range(len(errors)), "error": errors})
+    curve = pd.DataFrame({"corrected": range(len(errors)), "error": errors})
+    return curve.dropna().reset_index(drop=True)
 
 
 def leakage(run: Run, data: Dataset, *, pairs: bool = True) -> dict[str, float]:

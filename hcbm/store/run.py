@@ -63,7 +63,7 @@ class Run:
         self.recipe = self._recipe(given, backbone)
 
     def __repr__(self) -> str:
-        score = self.schema.metric
+        score = self.schema.score
         scored = self.status == "complete" and score in self.metrics
         result = f"{score} {self.metrics[score]:.3f}" if scored else self.status
         return f"Run({self.recipe.name}, size={self.size}, seed={self.seed}: {result})"
@@ -83,6 +83,15 @@ class Run:
     def predictions(self) -> Output:
         """The model's output on the test set."""
         return self._output(PREDICTIONS)
+
+    @property
+    def usual(self) -> Tensor | None:
+        """Concept logits that set the size of a correction: those of its training images.
+
+        An older run lacks them, as does one that needs none, and the test images' stand in.
+        """
+        stored = self._tensors(PREDICTIONS)
+        return stored.get("usual", stored.get("concepts"))
 
     @cached_property
     def model(self) -> Model:

@@ -70,6 +70,9 @@ def run_key(
         settings["code"] = code
     if as_shown:
         settings["bottleneck"] = "shown"
+    on_true_logits = recipe.regime == "independent" and recipe.bottleneck == "logit"
+    if recipe.shortlist is not None or on_true_logits:
+        settings["revision"] = 2  # only these two methods changed, so other runs keep their keys
     return digest([REVISIONS["run"], fingerprint, recipe.name, settings, size, seed])
 
 
@@ -96,7 +99,7 @@ def save(plan: PlannedRun, trained: Trained, data: Dataset, fingerprint: str) ->
     if trained.predictions is not None:
         own = {k: v for k, v in trained.state.items() if not (frozen and k.startswith("backbone."))}
         contents[layout.WEIGHTS] = safetensors.torch.save(own)
-        contents[layout.PREDICTIONS] = _as_file(trained.predictions)
+        contents[layout.PREDICTIONS] = _as_file(trained.predictions, usual=trained.usual)
     files = {name: _listing(content) for name, content in contents.items()}
     start = plan.start if frozen and contents else None
     if start is not None:
@@ -179,8 +182,8 @@ def _check(run: Run, frozen: Pretrained | None, data: Dataset, code: Code) -> Ou
     return probe.outputs(model, inputs[1])
 
 
-def _as_file(output: Output) -> bytes:
-    parts = {name: part for name, part in output._asdict().items() if part is not None}
+def _as_file(output: Output, **more: torch.Tensor | None) -> bytes:
+    parts = {name: part for name, part in (output._asdict() | more).items() if part is not None}
     return safetensors.torch.save({name: part.contiguous().clone() for name, part in parts.items()})
 
 

@@ -33,7 +33,7 @@ from torch import Tensor, nn
 from hcbm.support.files import digest, tensor_digest
 
 # Raise one when a change to the library alters such results. Tests of pinned numbers show when.
-REVISIONS = {"run": 1, "attack": 1, "measure": 1}
+REVISIONS = {"run": 1, "attack": 1, "measure": 2}
 LIBRARY = "hcbm.models."
 PLAIN = (type(None), Number, str, bytes, range, slice, PurePath, Enum, torch.dtype, np.generic)
 _HOOKS = [name for name, part in vars(nn.Module()).items() if "hook" in name and part is not None]

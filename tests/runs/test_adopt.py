@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -85,7 +87,11 @@ def test_torchscript_encoders_with_other_weights_are_other_runs(data):
     assert [run.metrics["concept_accuracy"] for run in runs] == [1, 0]
 
 
-def test_an_adopted_model_keeps_the_key_that_it_was_stored_under(data):
-    assert hcbm.adopt(data, encoder(), head(NAMES)).recipe.keyed().keys() == {
-        "options", "lr", "dropout", "lr_decay", "decay_every",
-    }  # fmt: skip
+def test_an_adopted_model_keeps_the_key_that_it_was_stored_under():
+    data = hcbm.load(Path(__file__).parents[1] / "samples" / "export-v1")
+    encode = nn.Sequential(
+        nn.AdaptiveMaxPool2d(1), nn.Flatten(), linear(torch.ones(9, 3), torch.zeros(9))
+    )
+    run = hcbm.adopt(data, encode, linear(torch.eye(10, 9), torch.zeros(10)), bottleneck="logit")
+    assert run.key == "de81bd589064c912f9f6"
+    assert len(run.usual) == len(data.train)

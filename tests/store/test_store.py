@@ -15,6 +15,7 @@ from hcbm.store import probe
 from hcbm.store import saving as module
 from hcbm.store.saving import run_key
 from hcbm.support import memory
+from hcbm.support.files import digest
 
 QUICK = Recipe("cbm", epochs=1)
 ROWS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
@@ -34,6 +35,23 @@ def test_keys_are_stable_and_tell_runs_apart():
     assert key() == key(concept_weight=10, lr=0.001)
     others = key("other"), key(model="scm"), key(keep="best_loss"), key(size=None), key(seed=1)
     assert len({key(), *others}) == 6
+
+
+def test_only_the_methods_that_were_revised_have_new_keys():
+    def is_as_before(**fields):
+        recipe = Recipe.paper("cbm", **fields).resolved()
+        return run_key("data", recipe, 50, 0) == digest([1, "data", "cbm", recipe.keyed(), 50, 0])
+
+    assert is_as_before(regime="independent")
+    assert is_as_before(bottleneck="logit")
+    assert not is_as_before(regime="independent", bottleneck="logit")
+    assert not is_as_before(shortlist=0.01)
+
+
+def test_the_size_of_corrections_is_stored_from_training_images(data):
+    run = hcbm.fit(data, Recipe("cbm", bottleneck="logit", epochs=1))
+    expected = run.model(data.train.images()).concepts
+    torch.testing.assert_close(run.usual.sort(dim=0).values, expected.sort(dim=0).values)
 
 
 def test_fingerprints_are_stable():
