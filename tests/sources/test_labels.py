@@ -345,3 +345,9 @@ def test_a_concept_that_training_never_sees_is_refused_for_concept_models(read, 
     data = read({"veil": [None] * (N - 10) + [0, 1] * 5, **others})
     with pytest.raises(ValueError, match=r"None of the 40 training images .* for 'veil'"):
         hcbm.fit(data, hcbm.Recipe("cbm", epochs=1))
+
+
+def test_a_standard_model_needs_no_concept_label():
+    rows = torch.randn(3, 20, 2, generator=torch.Generator().manual_seed(0))
+    data = hcbm.from_tensors(*[(x, x[:, 0] > 0, torch.full((20, 1), torch.nan)) for x in rows])
+    assert hcbm.fit(data, hcbm.Recipe("standard", epochs=1)).predictions.target.shape == (20, 2)
