@@ -14,7 +14,7 @@ PROJECT = ("pyproject.toml", "README.md", "LICENSE")  # with these, an installed
 SETTINGS = ("_config.yml", "_toc.yml", "book/*.bib", "book/static/*.css", "book/static/*.js")
 PAGE = re.compile(r"\b(?:root|file): *[\"']?([^\n\"'#,}]+)")
 LINK = re.compile(r"(?:\]\(|\{(?:image|figure|include|literalinclude)\} +)([^\s()#]+)")
-TABLE = re.compile(r'\bexperiment\(\s*"([^"]+)"')
+TABLE = re.compile(r"""\bexperiment\(\s*["']([^"']+)""")
 
 
 def book_sources(root: Path) -> list[Path]:
@@ -37,6 +37,6 @@ class PackBook(BuildHookInterface):  # type: ignore[type-arg]
     """An installed package builds the book from these copies."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        names = [] if version == "editable" else [*PROJECT, *book_sources(Path(self.root))]
-        for name in map(Path, names):
-            build_data["force_include"][str(self.root / name)] = f"hcbm/_book/{name.as_posix()}"
+        root = Path(self.root)
+        for name in [] if version == "editable" else [*map(Path, PROJECT), *book_sources(root)]:
+            build_data["force_include"][str(root / name)] = f"hcbm/_book/{name.as_posix()}"

@@ -12,7 +12,6 @@ from typing import Any
 import yaml
 
 import hcbm
-from hcbm.data.attributes import attributes
 from hcbm.data.dataset import Dataset
 from hcbm.sources.export import check_empty
 from hcbm.sources.export import export as export_data
@@ -79,7 +78,7 @@ def tune(args: Namespace) -> None:
     if out:
         write_csv(search.trials, out)
     print(search.trials.drop(columns="key").to_string(index=False, na_rep=""))
-    print("\nThe best on the validation images:", *search.best.values(), sep="\n  ")
+    print("\nThe lowest validation loss:", *search.best.values(), sep="\n  ")
 
 
 def predict(args: Namespace) -> None:
@@ -94,7 +93,7 @@ def predict(args: Namespace) -> None:
 
 def explain(args: Namespace) -> None:
     run = hcbm.load_run(args.run)
-    names = {each.name for each in attributes(run.schema)}
+    names = {each.name for each in run.schema.attributes}
     print(hcbm.explain(run, args.image, dict(_correction(text, names) for text in args.correct)))
 
 

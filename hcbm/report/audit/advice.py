@@ -65,7 +65,7 @@ def on_models(table: pd.DataFrame, data: Dataset, guess: Mapping[str, float]) ->
         mean, low, high = found = interval(runs := completed(table, model), data, metric)
         if data.regression:
             half = "" if np.isnan(low) else f" ± {(high - low) / 2:.2g}"
-            ready = runs["beats_guessing"].all() and not high >= guess[metric]
+            ready = all(runs["beats_guessing"]) and not high >= guess[metric]
             return f"an RMSE of {mean:.3g}{half}", ready
         kind = "an accuracy" if metric == "accuracy" else "a balanced accuracy"
         return f"{kind} of {percent(found)}", low > guess[metric]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from matplotlib.figure import Figure
 
-from hcbm.data.attributes import attributes, in_words
+from hcbm.data.attributes import in_words
 from hcbm.data.dataset import Dataset
 from hcbm.report.pictures import draw
 from hcbm.report.style import ACCENT, INK, canvas
@@ -57,7 +57,7 @@ def examples(run: Run, data: Dataset) -> Figure:
             labels = data.test.concepts[row : row + 1]
             truth = {
                 each.name: each.words(labels)[0]
-                for each in attributes(run.schema)
+                for each in run.schema.attributes
                 if not labels[0, each.columns].isnan().any()
                 and (each.levels or each.kind == "binary")
             }

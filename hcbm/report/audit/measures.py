@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -16,9 +17,9 @@ from hcbm.analysis.intervals import t_interval
 from hcbm.analysis.interventions import ORDERS
 from hcbm.analysis.metrics import recalls, score
 from hcbm.analysis.saliency import saliency
-from hcbm.data.attributes import Attribute, attributes, shown
+from hcbm.data.attributes import shown
 from hcbm.data.dataset import Dataset
-from hcbm.data.schema import Schema
+from hcbm.data.schema import Attribute, Schema
 from hcbm.data.subsets import check_size, draw_subset
 from hcbm.models.base import Output, overrides
 from hcbm.models.shortlist import check_validation
@@ -41,7 +42,7 @@ Named = list[tuple[str, Run]]
 
 
 def main_metric(data: Dataset) -> str:
-    return "rmse" if data.regression else "balanced_accuracy" if data.uneven else "accuracy"
+    return Schema.of(data).score
 
 
 def train_models(
@@ -159,7 +160,8 @@ def _measure(run: Run, data: Dataset) -> dict[str, Any]:
         learns = overrides(type(run.model), "next_correction")
         suits = {"uncertain": not schema.numeric.any(), "learned": learns}
         for order in (order for order in ORDERS if suits.get(order, True)):
-            row[order] = intervene(run, data, order)["error"].tolist()
+            counts, errors = intervene(run, data, order)[["corrected", "error"]].to_numpy().T
+            row[order] = np.interp(np.arange(counts[-1] + 1), counts, errors).tolist()  # no gaps
         row |= {name: value for name, value in run.metrics.items() if name.endswith("certified")}
         row |= _shown_scores(schema, logits, data)
     return row
@@ -182,10 +184,10 @@ def concept_errors(runs: Sequence[Run], data: Dataset) -> pd.DataFrame:
     schema, predicted = runs[0].schema, [run.predictions.concepts for run in runs]
     found = torch.stack([_errors(schema, z, data) for z in predicted if z is not None])
     guess = _errors(schema, _guess(schema).expand_as(data.test.concepts), data)
-    numeric = schema.numeric[[each.columns[0] for each in attributes(schema)]]
+    numeric = schema.numeric[[each.columns[0] for each in schema.attributes]]
     means = found.nanmean(dim=1), guess.nanmean(dim=0)
     error, guessed = (torch.where(numeric, mean.sqrt(), mean) for mean in means)
-    columns = {"attribute": [each.name for each in attributes(schema)], "numeric": numeric.numpy()}
+    columns = {"attribute": [each.name for each in schema.attributes], "numeric": numeric.numpy()}
     columns["better"] = [*map(_clearly_less, found.mean(dim=0).T, guess.T)]
     return pd.DataFrame(columns | {"error": error.mean(dim=0).numpy(), "guess": guessed.numpy()})
 
@@ -254,12 +256,12 @@ def _errors(schema: Schema, logits: torch.Tensor, data: Dataset) -> torch.Tensor
     def worst(each: Attribute) -> torch.Tensor:
         return gaps[:, each.columns].square().amax(dim=1)
 
-    return torch.stack([*map(worst, attributes(schema))], dim=1)
+    return torch.stack([*map(worst, schema.attributes)], dim=1)
 
 
 def _shown_scores(schema: Schema, logits: torch.Tensor, data: Dataset) -> dict[str, float]:
     """Numbers aside: the share of attributes shown rightly, and of images with a slip."""
-    counted = [not schema.numeric[each.columns[0]] for each in attributes(schema)]
+    counted = [not schema.numeric[each.columns[0]] for each in schema.attributes]
     wrong = _errors(schema, logits, data)[:, counted]
     if wrong.isnan().all():
         return {}
