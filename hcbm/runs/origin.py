@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,8 @@ def check_data(run: Run, data: Dataset) -> Dataset:
         return data
     call = CALLS.get(data)
     if not (call and call.fingerprint == fingerprint and _predates_checks(source)):
-        raise _differs(run, data)
+        lost = any('overlap="keep"' in note for note in data.notes)
+        raise _differs(run, ' It may have been trained with overlap="keep".' if lost else "")
     if data not in _READ_AGAIN or _READ_AGAIN[data].fingerprint() != run.details["fingerprint"]:
         again = _as_it_was_read(run, call.path, call.options)
         _READ_AGAIN[data] = replace(again, symmetry=data.symmetry)
@@ -50,8 +50,9 @@ def data_of(run: Run, path: str | Path | None = None, **options: Any) -> Dataset
         raise ValueError(f"{trained_on}, and does not say where that is. Give the data.")
     options = source.get("options", {}) | options
     try:
-        if "load" in source and _predates_checks(source):
-            return _as_it_was_read(run, Path(path or source["load"]).expanduser(), options)
+        if source and _predates_checks(source):
+            place = Path(path or source["load"]).expanduser().absolute()
+            return _as_it_was_read(run, place, options)
         return reopen(source) if path is None else load(path, **options)
     except FileNotFoundError as error:
         if path is not None:
@@ -70,21 +71,26 @@ def _redrawn(data: Dataset, source: dict[str, Any]) -> bool:
 
 def _predates_checks(source: Mapping[str, Any]) -> bool:
     """``load`` has recorded ``overlap`` ever since it has acted on subjects, copies and labels."""
-    return "overlap" not in source.get("options", {})
+    return not source or ("load" in source and "overlap" not in source["options"])
 
 
 def _as_it_was_read(run: Run, path: Path | pd.DataFrame, given: Mapping[str, Any]) -> Dataset:
     """Read with one group column, with overlap kept, and if need be with the run's own labels."""
-    path, data = path if isinstance(path, pd.DataFrame) else path.absolute(), None
     stored = (run.details.get("source") or {}).get("options", given)
     options = {name: value for name, value in stored.items() if name != "overlap"}
     options |= {name: given[name] for name in ("image_root",) if name in given}
+    why = " If these are its files, unchanged, their labels were misread then. Train it again."
     for labels in ({}, _label_options(run.schema)):
-        with suppress(ValueError):
+        try:
             data = read(path, options | labels, release=True)
-            if data.fingerprint() == run.details["fingerprint"]:
-                return data
-    raise _differs(run, data or read(path, options, release=True))
+        except ValueError as error:
+            why = why if labels else f" Reading them as it did fails: {error}"
+            continue
+        if data.fingerprint() == run.details["fingerprint"]:
+            return data
+        if any(REREAD in digest for split in data.splits.values() for digest in split.digests()):
+            why = " Such TIFF files were misread when it was trained. Train it again."
+    raise _differs(run, why)
 
 
 def _label_options(schema: Schema) -> dict[str, Any]:
@@ -103,13 +109,8 @@ def _label_options(schema: Schema) -> dict[str, Any]:
     return classes | {"concepts": list(dict.fromkeys(columns)), "kinds": kinds}
 
 
-def _differs(run: Run, data: Dataset) -> ValueError:
-    problem = "whose images, labels or splits differ from these."
-    if _predates_checks(run.details.get("source") or {}):
-        if any(REREAD in digest for split in data.splits.values() for digest in split.digests()):
-            problem += " If these are its files, its TIFFs were misread then. Train it again."
-        elif data.source or data in CALLS:
-            problem += " If these are its files, their labels were misread then. Train it again."
-        else:
-            problem += ' If it was trained with copies of test images, give overlap="keep".'
-    return ValueError(f"The run {run.key} was trained on {run.details['data']}, {problem}")
+def _differs(run: Run, why: str) -> ValueError:
+    return ValueError(
+        f"The run {run.key} was trained on {run.details['data']}, whose images, labels or splits "
+        f"differ from these.{why}"
+    )

@@ -10,7 +10,9 @@ from PIL import Image
 
 from hcbm.sources.cub import koh, layout
 from hcbm.sources.cub.layout import find_cub
+from hcbm.sources.cub.parts import PartRegions
 from hcbm.sources.cub.reader import read_cub
+from hcbm.sources.load import load
 
 CLASSES = 11
 LABELS = "attributes/image_attribute_labels.txt"
@@ -249,14 +251,25 @@ def test_damaged_archive_leaves_nothing(root, store, damage):
     assert not list(store.glob("data/*"))
 
 
-@pytest.mark.parametrize("name", ["../outside", "{store}/data/outside", "link"])
+@pytest.mark.parametrize("name", ["../outside", "link"])
 def test_archive_members_stay_inside(root, store, name):
-    member = tarfile.TarInfo(name.format(store=store))
+    member = tarfile.TarInfo(name)
     if name == "link":
         member.type, member.linkname = tarfile.SYMTYPE, ".."
-    with pytest.raises(ValueError, match="not a plain file inside"):
+    with pytest.raises(ValueError, match="outside the destination"):
         read_cub(pack(root, member))
     assert not list(store.glob("data/*"))
+
+
+def test_an_absolute_name_is_unpacked_inside(root, store):
+    read_cub(pack(root, tarfile.TarInfo(f"{store}/outside")))
+    assert not (store / "outside").exists()
+
+
+def test_taking_rows_keeps_the_parts(root):
+    split = read_cub(root).train
+    taken = split.take(torch.tensor([4, 1])).regions
+    assert (type(taken), taken.ids) == (PartRegions, [split.regions.ids[4], split.regions.ids[1]])
 
 
 def test_another_archive(root, store):
@@ -266,8 +279,9 @@ def test_another_archive(root, store):
     assert not list(store.glob("data/*"))
 
 
+@pytest.mark.slow
 def test_real_files(shared):
-    data = read_cub(shared / "cub")
+    data = load(shared / "cub")
     assert [len(split) for split in data.splits.values()] == [1183, 317, 1389]
     assert data.fingerprint() == "aa91949cf3ea48ba19aa"
     assert data.class_names[0] == "Black footed Albatross"

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from hcbm.data.overlap import without_overlap
 from hcbm.sources.export import export
-from hcbm.sources.load import load
+from hcbm.sources.load import load, reopen
 from hcbm.sources.shapes.generate import concept_shapes
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "export-v1"
@@ -87,8 +88,22 @@ def test_options_for_another_source_are_refused(tmp_path, monkeypatch, source, o
         load(tmp_path, **options)
 
 
+@pytest.mark.parametrize("options", [{"overlap": "drop"}, {"symmetry": "flips"}])
+def test_a_wrong_option_is_refused_before_any_reading(tmp_path, options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be one of"):
+        load(tmp_path / "absent", **options)
+
+
+def test_symmetry_is_recorded_outside_the_fingerprint():
+    data = load(SAMPLE, symmetry="mirror")
+    assert (data.symmetry, data.fingerprint()) == ("mirror", "33f3d3459cabd9024baa")
+    assert (reopen(data.source).symmetry, load(SAMPLE).symmetry) == ("mirror", "all")
+
+
+@pytest.mark.slow
 def test_wbcatt_as_published(shared):
-    data = load(shared / "wbcatt")
+    data = load(shared / "wbcatt", overlap="keep")
+    assert [len(split) for split in without_overlap(data).splits.values()] == [6165, 1028, 3099]
     assert [len(split) for split in data.splits.values()] == [6169, 1030, 3099]
     assert data.class_names == ["Basophil", "Eosinophil", "Lymphocyte", "Monocyte", "Neutrophil"]
     assert len({concept.name.split(":")[0] for concept in data.concepts}) == 11

@@ -63,6 +63,7 @@ def test_bad_table(tmp_path, change, message):
         read_shapes_folder(write_set(tmp_path, change=change))
 
 
+@pytest.mark.slow
 def test_the_authors_labels_agree_with_our_definition(shared):
     data = read_shapes_folder(shared / "conceptshapes")
     assert [len(split) for split in data.splits.values()] == [500, 300, 200]

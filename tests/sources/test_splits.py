@@ -223,15 +223,8 @@ def test_the_pixels_confirm_a_subject_that_nothing_announces(draw, place, alike)
         who, view = divmod(number, 4)
         name = f"{len(rows)}_{view}_{who * 7 % 31}.png" if place == "name" else f"{len(rows)}.png"
         save(relative(who, view) if alike else scene(number), name)
-        rows.append(
-            {
-                "image": name,
-                "label": (who + view // 3) % 2,
-                "age": 20 + who // 2,
-                "cage": who * 7 % 31,
-            }
-        )
-    table = pd.DataFrame(rows)
+        rows.append((name, (who + view // 3) % 2, 20 + who // 2, who * 7 % 31))
+    table = pd.DataFrame(rows, columns=["image", "label", "age", "cage"])
     data = load(table if place == "column" else table.drop(columns="cage"), task="classification")
     if alike:  # and the age, which two subjects share, joins no more
         assert divided(data, in_column(table, "cage")) == 0

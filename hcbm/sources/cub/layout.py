@@ -2,19 +2,16 @@
 
 import gzip
 import hashlib
-import shutil
 import tarfile
 import zlib
 from collections.abc import Collection, Iterator
-from itertools import filterfalse
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from hcbm.support.files import home, staged
-from hcbm.support.progress import progress
 
 FOLDER = "CUB_200_2011"
 UNLABELLED = 255
@@ -42,6 +39,8 @@ def unpack(archive: Path) -> Path:
             _extract(archive, draft)
             if find_cub(draft) != draft / FOLDER:
                 raise ValueError(f"{archive} is not CUB's archive: it has no {FOLDER}/images.txt.")
+    except tarfile.FilterError as error:
+        raise ValueError(f"{archive} is not CUB's archive: {error}.") from error
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{archive} is damaged or incomplete; download it again.") from error
     except OSError:
@@ -51,21 +50,8 @@ def unpack(archive: Path) -> Path:
 
 
 def _extract(archive: Path, folder: Path) -> None:
-    with (
-        archive.open("rb") as raw,
-        tarfile.open(fileobj=raw) as tar,
-        progress("Unpacking", archive.stat().st_size >> 20, "MB") as bar,
-    ):
-        for member in filterfalse(tarfile.TarInfo.isdir, tar):
-            name = PureWindowsPath(member.name)  # knows both slashes, and drives
-            escapes = name.anchor or any(part == ".." or ":" in part for part in name.parts)
-            if escapes or not member.isfile() or not (content := tar.extractfile(member)):
-                raise ValueError(f"{archive}: {member.name!r} is not a plain file inside it.")
-            target = folder.joinpath(*name.parts)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with target.open("wb") as copy:
-                shutil.copyfileobj(content, copy)
-            bar.update((raw.tell() >> 20) - bar.n)
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")
         while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end
             pass
 
