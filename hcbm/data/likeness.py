@@ -51,23 +51,26 @@ def compare(small: Tensor, digests: Sequence[str]) -> Likeness:
 
 
 def _copies(views: Sequence[Tensor], distances: Tensor, near: Tensor) -> Tensor:
-    # In a small set, the last neighbour would be an image of another kind.
-    usual = distances[:, min(NEIGHBOURS - 1, len(near) // 5)]
+    # What a twentieth of all images have in common is a kind of picture, and not one picture.
+    usual = distances[:, min(NEIGHBOURS - 1, max(1, len(near) // 20))]
     ratios = (distances.double() / torch.minimum(usual[:, None], usual[near])).sqrt()
     rows, places = ((ratios < SHIFTED[0]) & (usual[:, None] < FAR)).nonzero().T
     pairs, ratios = torch.stack([rows, near[rows, places]], dim=1), ratios[rows, places]
-    gaps = torch.cat([_widest_gaps(views, part) for part in pairs.split(BATCH)])
+    gaps, squares = torch.cat([_differences(views, part) for part in pairs.split(BATCH)]).T
+    # Halving the size leaves a sixteenth of noise's squares, and up to a quarter of a shift's.
+    moved = 11 * distances[rows, places] > squares
 
     def within(limits: tuple[float, int]) -> Tensor:
-        return pairs[(ratios < limits[0]) & (gaps <= limits[1])]
+        return (ratios < limits[0]) & (gaps <= limits[1])
 
-    many = len(within(CLEARLY_SHIFTED).unique()) >= max(ABOUND * len(near), NEIGHBOURS)
-    return within(SHIFTED if many else SAVED_TWICE)
+    many = len(pairs[within(CLEARLY_SHIFTED) & moved].unique()) >= max(ABOUND * len(near), 20)
+    return pairs[within(SHIFTED if many else SAVED_TWICE)]
 
 
-def _widest_gaps(views: Sequence[Tensor], pairs: Tensor) -> Tensor:
-    gaps = [view[pairs].short().diff(dim=1).abs().flatten(1).amax(dim=1) for view in views]
-    return torch.stack(gaps).amin(dim=0)
+def _differences(views: Sequence[Tensor], pairs: Tensor) -> Tensor:
+    """For each pair, the widest gap at any pixel, and the sum of the squared gaps."""
+    gaps = torch.stack([view[pairs].int().diff(dim=1).abs().flatten(1) for view in views])
+    return torch.stack([gaps.amax(dim=2), gaps.square().sum(dim=2)], dim=2).amin(dim=0)
 
 
 def _neighbours(views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

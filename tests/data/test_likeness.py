@@ -60,6 +60,15 @@ def test_shapes_on_one_background_are_not_copies(concepts, per_class):
     assert not copies(torch.cat([split.pixels for split in data.splits.values()]))
 
 
+@pytest.mark.parametrize(("count", "marks"), [(40, 3), (80, 3), (200, 5)])
+def test_a_few_patterns_under_fresh_noise_are_not_copies(count, marks):
+    rng = np.random.default_rng(0)
+    images = rng.integers(0, 60, (count, 32, 32, 3), dtype=np.uint8)
+    for row, mark in np.argwhere(rng.random((count, marks)) < 0.5):
+        images[row, 2 + 6 * mark : 6 + 6 * mark, 4:14, mark % 3] = 255
+    assert not copies(torch.from_numpy(images))
+
+
 @pytest.mark.parametrize("count", [1, 3, 30])
 def test_blank_images_are_like_nothing(count):
     found = judged(torch.arange(count).byte().view(-1, 1, 1, 1).expand(-1, 4, 4, 3))

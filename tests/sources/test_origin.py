@@ -61,7 +61,7 @@ def test_an_old_run_finds_its_data(make, tmp_path, store):
 
 def test_an_old_run_is_measured_as_it_was(tmp_path, store):
     run, data = stored("table", store), hcbm.load(table(tmp_path))
-    assert (len(data.test), len(run.predictions.logits)) == (18, 12)
+    assert (len(data.test), len(run.predictions.target)) == (18, 12)
     assert hcbm.intervene(run, data)["error"][0] == pytest.approx(1 - run.metrics["accuracy"])
 
 
