@@ -13,7 +13,7 @@ from hcbm.data.dataset import SPLITS
 from hcbm.data.images import ImageFiles, refuse
 from hcbm.data.overlap import TOGETHER, Numbers, numbered
 from hcbm.sources.tables import published
-from hcbm.sources.tables.cells import fold, split_name, words
+from hcbm.sources.tables.cells import fold, split_name
 from hcbm.sources.tables.clues import column_clues, inner_paths, path_clues, without_split_folders
 from hcbm.sources.tables.roles import Roles, flagged_split
 from hcbm.sources.tables.subjects import WAY_OUT, Together
@@ -110,8 +110,7 @@ def assign_splits(
 ) -> tuple[list[str], tuple[str, ...] | None]:
     """Each row's split, and its group. A row whose split is not given counts as training."""
     options, paths = table.options, inner_paths(images.paths)
-    # To ignore a column of splits is to ask for a new draw.
-    declined = any(published.SPLIT_COLUMN.fullmatch(words(name)) for name in options.ignore)
+    declined = "split" in map(fold, options.ignore)
     if options.split is False:
         given = ["train"] * len(table)
     elif not (roles.split or "test" in given or declined or options.release):
@@ -123,7 +122,8 @@ def assign_splits(
     if roles.group is not None:
         blank = f" {groups.count(''):,} rows name no group." if "" in groups else ""
         table.notes.append(f"The groups are in column {roles.group!r}.{blank}")
-    reasons = [f"the rows that share column {roles.group!r}{WAY_OUT}"] if roles.group else []
+    shared = len(set(groups) - {""}) + groups.count("") < len(groups)
+    reasons = [f"the rows that share column {roles.group!r}{WAY_OUT}"] if shared else []
     names = None
     if not options.release:
         together = Together(images, groups, _strata(targets, groups), np.equal(given, "test"))
