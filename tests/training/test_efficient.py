@@ -73,7 +73,7 @@ def test_mirroring_only_swaps_left_and_right(kernels, monkeypatch):
 )
 def test_the_efficient_recipe_follows_the_datas_symmetry(tiny, symmetry, network, flips):
     recipe = adapt(Recipe.efficient("cbm_res"), replace(tiny, symmetry=symmetry))
-    assert recipe.keyed() == {
+    assert {"flips": False} | recipe.keyed() == {
         "network": network, "flips": flips, "shift": 4,
         "schedule": "cosine", "lr": 0.0015, "dropout": 0.1, "epochs": 60,
     }  # fmt: skip
