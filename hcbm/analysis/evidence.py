@@ -1,8 +1,8 @@
 """A model's encodings of a data set. Whatever is measured after the encoder starts from these."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Evidence:
     train: Cases
     val: Cases
     test: Cases
-    distinct: Any = ...  # the test rows that are no copies of others; by default all
+    copies: Callable[[], Tensor | None] = lambda: None  # marks the test images that repeat others
 
     @torch.no_grad()
     def decide(self, logits: Tensor, side: Tensor | None) -> Tensor:

@@ -39,20 +39,24 @@ def carried(evidence: Evidence) -> Tensor:
     return bottleneck(logits) if bottleneck.kind == "hard" else logits
 
 
-def ctl(predicted: Tensor, true: Tensor, targets: Tensor) -> float:
-    """What a predicted concept tells of the class beyond the true one, as a share of H(class)."""
+def ctl(predicted: Tensor, true: Tensor, targets: Tensor, copies: Tensor | None = None) -> float:
+    """What a predicted concept tells of the class beyond the true one, as a share of H(class).
+
+    ``copies`` marks the rows that repeat an earlier image. They are left out, since the estimator
+    would take them for neighbours that share its labels.
+    """
     if targets.is_floating_point():
         raise ValueError("CTL needs classes, so it has no meaning for regression.")
     scores = []
     for column in range(true.shape[1]):
-        guess, truth, y = _labelled(predicted[:, column], true[:, column], targets)
+        guess, truth, y = _labelled(copies, predicted[:, column], true[:, column], targets)
         y = y.astype(int)
         if (entropy := information(y, y)) > 0:
             scores.append(max(0, information(guess, y) - information(truth, y)) / entropy)
     return float(np.mean(scores)) if scores else math.nan
 
 
-def icl(predicted: Tensor, true: Tensor) -> float:
+def icl(predicted: Tensor, true: Tensor, copies: Tensor | None = None) -> float:
     """What two predicted concepts tell of each other beyond the true ones, normalised."""
     pairs = list(combinations(range(true.shape[1]), 2))
     if not pairs:
@@ -67,8 +71,8 @@ def icl(predicted: Tensor, true: Tensor) -> float:
         return information(a, b) / scale if scale > 0 else 0
 
     scores = []
-    for i, j in (pairs[number] for number in _sample(len(pairs), MOST_PAIRS)):
-        columns = _labelled(predicted[:, i], predicted[:, j], true[:, i], true[:, j])
+    for i, j in (pairs[number] for number in _shuffled(len(pairs))[:MOST_PAIRS].tolist()):
+        columns = _labelled(copies, predicted[:, i], predicted[:, j], true[:, i], true[:, j])
         if len(columns[0]):
             scores.append(max(0, normalised(*columns[:2]) - normalised(*columns[2:])))
     return float(np.mean(scores)) if scores else math.nan
@@ -100,11 +104,13 @@ def _codes(column: Column) -> NDArray[np.intp] | None:
     return codes if few or column.dtype.kind == "i" else None
 
 
-def _labelled(*columns: Tensor) -> list[Column]:
+def _labelled(copies: Tensor | None, *columns: Tensor) -> list[Column]:
     table = torch.stack([column.double() for column in columns])
-    table = table[:, ~table.isnan().any(dim=0)]
-    return list(table[:, _sample(table.shape[1], MOST_IMAGES)].numpy())
+    rows = (~table.isnan().any(dim=0)).nonzero()[:, 0]
+    rows = rows[_shuffled(len(rows))]
+    rows = rows if copies is None else rows[~copies[rows]]
+    return list(table[:, rows[:MOST_IMAGES]].numpy())
 
 
-def _sample(count: int, most: int) -> list[int]:
-    return torch.randperm(count, generator=generator(0, "leakage"))[:most].tolist()
+def _shuffled(count: int) -> Tensor:
+    return torch.randperm(count, generator=generator(0, "leakage"))

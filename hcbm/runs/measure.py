@@ -3,16 +3,20 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from hcbm.analysis.attribution import concept_attributions
 from hcbm.analysis.evidence import Cases, Evidence, concept_model
 from hcbm.analysis.interventions import intervention_curve
 from hcbm.analysis.leakage import carried, ctl, icl, sis
-from hcbm.data.dataset import Dataset, Split
+from hcbm.data.dataset import Dataset
+from hcbm.data.likeness import compare, thumbnails
+from hcbm.data.overlap import linked, numbered
 from hcbm.data.subsets import draw_subset
 from hcbm.models.backbone import OwnBackbone
 from hcbm.models.pretrained import PretrainedBackbone
@@ -88,17 +92,15 @@ def leakage(run: Run, data: Dataset, *, pairs: bool = True) -> dict[str, float]:
 @torch_threads(1)
 def leakage_scores(evidence: Evidence, pairs: bool = True) -> dict[str, float]:
     """Those that have a meaning: SIS and CTL need classes, and ICL two concepts."""
-    # Their estimator would take an image's copies for neighbours that share its labels.
-    rows, test = evidence.distinct, evidence.test
-    predicted, concepts = carried(evidence)[rows], test.concepts[rows]
+    predicted, test, copies = carried(evidence), evidence.test, evidence.copies()
     scores = {}
     if not evidence.model.schema.regression:
-        scores = {"sis": sis(evidence), "ctl": ctl(predicted, concepts, test.targets[rows])}
+        scores = {"sis": sis(evidence), "ctl": ctl(predicted, test.concepts, test.targets, copies)}
     pairs = pairs and predicted.shape[1] > 1
-    return scores | ({"icl": icl(predicted, concepts)} if pairs else {})
+    return scores | ({"icl": icl(predicted, test.concepts, copies)} if pairs else {})
 
 
-def attributions(run: Run, data: Dataset, *, true_concepts: bool = False) -> torch.Tensor:
+def attributions(run: Run, data: Dataset, *, true_concepts: bool = False) -> Tensor:
     """Each concept's part in the true class's logit, N x k, for the test images.
 
     These are Integrated Gradients through the model's head, from the concepts' mean training
@@ -133,7 +135,7 @@ def as_stored(run: Run, data: Dataset, measure: str) -> Run:
     assert model.backbone is not None
     stored, now, inputs = model.state_dict(), held.state_dict(), probe.made_up(model.backbone)
     same = stored.keys() == now.keys() and all(torch.equal(stored[n], now[n]) for n in stored)
-    if not (same and probe.gives(held, inputs, probe.outputs(model, inputs))):
+    if not (same and probe.gives(held, inputs, probe.outputs(model, inputs), probe.ON_PROBE)):
         raise ValueError(
             f"run.model has been changed since it was loaded, and {measure} would report it as "
             f"the run {run.key}. Open the run again with load_run; or give the changed model to "
@@ -163,7 +165,7 @@ def gather(run: Run, data: Dataset, measure: str | None = None) -> Evidence:
             recipe = replace(recipe, views=0)
     problem = prepare(data, recipe, subset.train, subset.val, device, start)
 
-    def cases(part: Part, rows: torch.Tensor) -> Cases:
+    def cases(part: Part, rows: Tensor) -> Cases:
         logits, side = encode_rows(model, part.feed, rows, device)
         logits = torch.zeros(len(rows), 0) if logits is None else logits
         return Cases(logits, side, part.targets[rows], part.concepts[rows])
@@ -174,15 +176,14 @@ def gather(run: Run, data: Dataset, measure: str | None = None) -> Evidence:
             cases(problem.train, subset.train),
             cases(problem.val, subset.val),
             cases(problem.test, torch.arange(len(data.test))),
-            _distinct(data.test),
+            partial(_copies, data),
         )
     _LAST.clear()
     return _LAST.setdefault(key, evidence)
 
 
-def _distinct(split: Split) -> list[int]:
-    """The first row of each different image."""
-    first: dict[str, int] = {}
-    for row, content in enumerate(split.digests()):
-        first.setdefault(content, row)
-    return list(first.values())
+def _copies(data: Dataset) -> Tensor:
+    """Which test images repeat an earlier one, exactly or nearly."""
+    digests = data.test.digests()
+    pairs = () if data.features else compare(thumbnails(data.test.pixels), digests).copies
+    return torch.tensor(pd.Series(linked(numbered(digests), pairs=pairs)).duplicated().tolist())

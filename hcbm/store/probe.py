@@ -15,8 +15,9 @@ from hcbm.training.assembly import seeded, threads_for
 
 TEST_IMAGES = 8
 GRIDS = (2, 5, 16, 64)  # the made-up images are grids of random colours
-# Of an image's largest output. Other processors, and half-precision stages, stay far within it.
-TOLERANCE = 2e-3
+# Shares of an image's largest output. Another processor's rounding takes a hundredth of the first.
+# The second also allows for cached stages in half precision, which take about a fiftieth of it.
+ON_PROBE, ON_TEST = 0.002, 0.01
 
 
 def made_up(backbone: Backbone) -> Tensor:
@@ -44,7 +45,7 @@ def outputs(model: Model, inputs: Tensor | Features, concepts: Tensor | None = N
         return Output(model.classify(logits if concepts is None else concepts, side), logits)
 
 
-def gives(model: Model, inputs: Tensor | Features, stored: Output) -> bool:
+def gives(model: Model, inputs: Tensor | Features, stored: Output, tolerance: float) -> bool:
     """Whether the inputs give the first rows of ``stored``.
 
     One image in eight may differ, as it may lie on a threshold inside the model.
@@ -58,6 +59,6 @@ def gives(model: Model, inputs: Tensor | Features, stored: Output) -> bool:
         torch.column_stack([(target - mean) / deviation, *[logits] * (logits is not None)])
         for target, logits in (outputs(model, inputs, stored.concepts), stored)
     )
-    allowed = TOLERANCE * (1 + expected.nan_to_num(0, 0, 0).abs().amax(dim=1, keepdim=True))
+    allowed = tolerance * (1 + expected.nan_to_num(0, 0, 0).abs().amax(dim=1, keepdim=True))
     same = ((found.nan_to_num() - expected.nan_to_num()).abs() <= allowed).all(dim=1)
     return int((~same).sum()) <= count // 8

@@ -99,10 +99,11 @@ class Run:
         model, recipe, data = self.rebuild(), self.recipe, self._data
         assert model.backbone is not None
         if PROBE in self._record["files"]:
-            same = probe.gives(model, probe.made_up(model.backbone), self._output(PROBE))
+            inputs = probe.made_up(model.backbone)
+            same = probe.gives(model, inputs, self._output(PROBE), probe.ON_PROBE)
         elif data is not None:
             inputs = probe.first_inputs(model.backbone, data.test)
-            same = probe.gives(model, inputs, self.predictions)
+            same = probe.gives(model, inputs, self.predictions, probe.ON_TEST)
         elif not (same := recipe_code(recipe, model.backbone).hash == self.details.get("code")):
             raise ValueError(
                 f"The code of {recipe.name} has changed since the run {self.key} was trained. Give "

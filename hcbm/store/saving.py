@@ -172,7 +172,7 @@ def _check(run: Run, frozen: Pretrained | None, data: Dataset, code: Code) -> Ou
     if frozen is not None:
         key = digest([frozen.cache_name, backbone.shape, code.edited, run.details["fingerprint"]])
         inputs = _FROZEN[key] = _FROZEN.get(key) or [backbone(each) for each in inputs]
-    if not probe.gives(model, inputs[0], run.predictions):
+    if not probe.gives(model, inputs[0], run.predictions, probe.ON_TEST):
         raise ValueError(
             f"{run.recipe.name} does not give its own predictions once it is rebuilt from its "
             "weights, so the run is not stored. Most likely it changes a plain attribute in "

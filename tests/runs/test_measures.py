@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hcbm
+from hcbm.runs.measure import _copies
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -31,6 +32,16 @@ def test_copies_of_test_images_do_not_raise_the_leakage():
     recipe = hcbm.Recipe("cbm_res", epochs=1)
     plain, found = (hcbm.leakage(hcbm.fit(each, recipe), each) for each in (data, copied))
     assert found == pytest.approx(plain, abs=1e-4)
+
+
+def test_a_copy_with_a_little_noise_counts_as_a_copy(shapes):
+    copies = shapes.test.take(torch.arange(80).repeat(2))
+    noise = torch.randint(2, copies.pixels.shape, generator=torch.Generator().manual_seed(0))
+    noisy = replace(copies, pixels=copies.pixels ^ noise.byte())
+    found = _copies(replace(shapes, test=noisy))
+    assert found[80:].all()
+    assert found[:80].sum() <= 4  # where copies abound, a few look-alikes go with them
+    assert not _copies(shapes).any()
 
 
 @pytest.fixture(scope="module")

@@ -162,7 +162,7 @@ class ByBatch(Small):
 
 @pytest.mark.parametrize("kind", [Centred, ByBatch])
 def test_a_run_that_cannot_give_its_predictions_again_is_not_stored(data, store, kind):
-    with pytest.raises(Exception, match=r"does not give its own predictions.*register_buffer"):
+    with pytest.raises(ValueError, match=r"does not give its own predictions.*register_buffer"):
         hcbm.fit(data, small(kind))
     assert not list((store / "runs").iterdir())
 
@@ -192,9 +192,9 @@ def test_rounding_that_flips_a_hard_concept_raises_no_alarm(data):
     stored = Output(model.classify(nudge, None), nudge)
     assert not torch.allclose(model(Encoding(-nudge)).target, stored.target, atol=0.01)
     model.read = lambda _: Encoding(-nudge)
-    assert probe.gives(model, ROWS[:4], stored)
+    assert probe.gives(model, ROWS[:4], stored, probe.ON_PROBE)
     model.read = lambda _: Encoding(nudge - 0.01)
-    assert not probe.gives(model, ROWS[:4], stored)
+    assert not probe.gives(model, ROWS[:4], stored, probe.ON_PROBE)
 
 
 def flip_a_byte(path):
