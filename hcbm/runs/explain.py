@@ -18,14 +18,14 @@ from PIL import Image
 from torch import Tensor
 
 from hcbm.analysis.evidence import concept_model
-from hcbm.data.attributes import Attribute, attributes, in_words
+from hcbm.data.attributes import in_words
 from hcbm.data.decoding import Picture, decode, from_array, from_pillow
 from hcbm.data.images import scan_images
 from hcbm.data.levels import Scale, as_bytes, misfit, span
 from hcbm.models.backbone import ReadyFeatures
 from hcbm.models.base import Model
 from hcbm.store.run import Run, load_run
-from hcbm.support.checks import one_of, unit_images
+from hcbm.support.checks import unit_images
 from hcbm.support.machine import full_precision
 from hcbm.training.assembly import threads_for
 
@@ -109,15 +109,13 @@ def explain(
     """
     run = run if isinstance(run, Run) else load_run(run)
     model = copy.deepcopy(concept_model(run.model, "An explanation")).cpu().eval()
-    named = {each.name: each for each in attributes(model.schema)}
     labels = torch.full((1, len(model.schema.concepts)), torch.nan)
     corrections = {} if corrections is None else dict(corrections)  # a table's row will do
     for name, word in corrections.items():
-        each = named[one_of("A corrected attribute", name, named)]
+        each = model.schema.find(name, "A corrected attribute")
         labels[0, each.columns] = each.labels(word)
 
-    pixels, inputs = _as_input(model, image)
-    usual = run.predictions.concepts  # logits, since a run does not keep its training images
+    (pixels, inputs), usual = _as_input(model, image), run.usual
     with torch.no_grad(), threads_for(model):
         logits, side = model.encode(inputs)
         assert logits is not None
@@ -132,7 +130,7 @@ def explain(
 def _explanation(
     model: Model, logits: Tensor, side: Tensor | None, usual: Tensor, labels: Tensor, **rest: Any
 ) -> Explanation:
-    schema, values, listed = model.schema, model.bottleneck(logits), attributes(model.schema)
+    schema, values, given = model.schema, model.bottleneck(logits), ~labels[0].isnan()
     typical = schema.standardise(schema.means)
     typical = usual.mean(dim=0) if model.bottleneck.kind == "logit" else typical
     output, shortlist = model.classify(logits, side)[0], model.shortlist
@@ -157,15 +155,14 @@ def _explanation(
         {
             "attribute": each.name,
             "shown": each.words(explanation)[0],
-            "confidence": _confidence(each, logits[0]),
+            "confidence": 1.0 if given[each.columns].all() else each.confidence(logits[0]),
             "effect": whole - lead(each.columns),
-            "corrected": not labels[0, each.columns].isnan().any(),
+            "corrected": bool(given[each.columns].any()),
         }
-        for each in listed
+        for each in schema.attributes
     ]
     concepts = pd.DataFrame(rows, dtype=object).set_index("attribute")
     concepts = concepts.astype({"confidence": float, "effect": float, "corrected": bool})
-    concepts.loc[concepts["corrected"], "confidence"] = 1.0
     share = abs(whole - without) / (abs(whole - without) + abs(without) or 1)
     share = share if model.has_side_channel else 1.0
     if shortlist is not None:
@@ -175,14 +172,6 @@ def _explanation(
         return Explanation(float(output), pd.Series(dtype=float), concepts, share, **rest)
     probabilities = pd.Series(output.softmax(dim=0).tolist(), schema.class_names)
     return Explanation(schema.class_names[output.argmax()], probabilities, concepts, share, **rest)
-
-
-def _confidence(attribute: Attribute, logits: Tensor) -> float:
-    """The probability of what is shown. A number has none."""
-    own = logits[attribute.columns].double()
-    if attribute.kind == "categorical":
-        return float(own.sigmoid().max() / own.sigmoid().sum())
-    return float(own.abs().sigmoid()) if attribute.kind == "binary" else math.nan
 
 
 def _as_input(model: Model, image: Any) -> tuple[Tensor | None, Tensor]:

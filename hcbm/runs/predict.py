@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 import torch
 
-from hcbm.data.attributes import attributes
 from hcbm.data.images import find_images, scan_images
 from hcbm.models.base import Model, Output
 from hcbm.store.run import Run, load_run
@@ -85,6 +84,9 @@ def _named(output: Output, model: Model) -> pd.DataFrame:
     if model.shortlist is not None:
         columns["allowed"] = ["; ".join(names) for names in model.shortlist.names(output.concepts)]
     reserved, shown = {"image", *columns}, model.bottleneck.shown(output.concepts).cpu()
-    for each in attributes(schema):
-        columns[f"concept: {each.name}" if each.name in reserved else each.name] = each.words(shown)
+    for each in schema.attributes:
+        several = [schema.concepts[column].name for column in each.columns]
+        for part in map(schema.find, several) if each.kind == "multiple" else [each]:
+            name = f"concept: {part.name}" if part.name in reserved else part.name
+            columns[name] = part.words(shown)
     return pd.DataFrame(columns)

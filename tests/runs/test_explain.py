@@ -15,7 +15,6 @@ import hcbm
 from hcbm.attacks.certify import verdict
 from hcbm.attacks.success import explanation
 from hcbm.cli import main
-from hcbm.data.attributes import attributes
 from hcbm.data.dataset import Concept
 from hcbm.data.schema import Schema
 from hcbm.models.base import Encoding
@@ -110,7 +109,7 @@ def test_an_explanation_agrees_with_predict_and_a_correction_with_the_head(skin,
         )
 
     labels = skin.test.concepts[40:41]
-    truth = {each.name: each.words(labels)[0] for each in attributes(run.schema)}
+    truth = {each.name: each.words(labels)[0] for each in run.schema.attributes}
     after = hcbm.explain(run, file, corrections=truth)
     assert after.probabilities.tolist() == pytest.approx(
         run.model.decide(labels).softmax(1)[0].tolist()
@@ -127,6 +126,20 @@ def test_an_explanation_agrees_with_predict_and_a_correction_with_the_head(skin,
     ):
         with pytest.raises(ValueError, match=message):
             hcbm.explain(run, file, wrong)
+
+
+def test_an_attribute_with_several_values_is_one_row_to_explain_and_columns_to_predict(shapes):
+    marks = [Concept(f"marks: {name}", group="marks") for name in ("dots", "lines")]
+    run = fit(replace(shapes, concepts=[*marks, *shapes.concepts[2:]], source=None))
+    table = _named(run.predictions, run.model)
+    assert np.array_equal(
+        table[["marks: dots", "marks: lines"]], run.predictions.concepts[:, :2] > 0
+    )
+    image = shapes.test.images([0])[0]
+    whole = hcbm.explain(run, image, {"marks": "lines; dots"}).concepts.loc["marks"]
+    assert (whole["shown"], whole["confidence"], whole["corrected"]) == ("dots; lines", 1, True)
+    part = hcbm.explain(run, image, {"marks: dots": "yes"}).concepts.loc["marks"]
+    assert (part["shown"][:4], part["confidence"] < 1, part["corrected"]) == ("dots", True, True)
 
 
 def test_effects_and_the_concepts_share_are_those_of_a_linear_head():
