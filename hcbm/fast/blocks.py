@@ -37,7 +37,7 @@ class FusedBlocks(FromScratch):
         else:
             places = [in_order(weight.shape) for weight in self.weights]
         first = len(self.blocks) - (3 if stages else 1)
-        self.plan = Wiring(2 / 255, -1.0, places, first, deep, summarised=deep and plain.pooled)
+        self.plan = Wiring(2 / 255, -1.0, places, first, deep, deep and plain.pooled, flat=True)
 
     def takes(self, images: Tensor) -> bool:
         fits = images.shape[1:] == (3, *self.shape)
@@ -46,8 +46,7 @@ class FusedBlocks(FromScratch):
     def extract(self, images: Tensor) -> Features:
         if not self.takes(images):
             return self.plain(images)
-        outputs = planned_blocks(self.plan, images.movedim(-3, -1), self.weights, self.biases)
-        features = tuple(output.flatten(1) for output in outputs)
+        features = planned_blocks(self.plan, images.movedim(-3, -1), self.weights, self.biases)
         return Features(features[-1], features if len(features) > 1 else ())
 
 

@@ -37,10 +37,10 @@ class ReplayedStep(Step):
     def __init__(self, plain: Step, trial: Batch) -> None:
         super().__init__(model := plain.model, plain.source, plain.concepts_only)
         learns_concepts = model.has_concepts and trial.concept_weight is not None
-        if model.schema.regression or trial.class_weights is not None:
+        if model.schema.regression or (learns_concepts and not trial.labels.plain):
             raise NotImplementedError
-        if learns_concepts and not trial.labels.plain:
-            raise NotImplementedError
+        weights, even = trial.class_weights, np.ones(model.schema.outputs, np.float32)
+        self.class_weights = even if weights is None else weights.numpy()
         self.labels = trial.labels.labels.contiguous().numpy() if learns_concepts else None
         self.network: FusedBlocks | None = None
         if isinstance(network := model.backbone, FromScratch) and isinstance(trial.inputs, Tensor):
@@ -81,8 +81,9 @@ class ReplayedStep(Step):
         pieces = draws.random_(-(2**63), None, generator=self.source).numpy().view(np.int16)
         head.forward(self.program, self.weights, values, count, pieces)
         if not self.concepts_only:
-            targets = batch.targets.numpy(), np.arange(count)
-            losses[0] = head.cross_entropy(values, grads, *tape.target, *targets)
+            losses[0] = head.cross_entropy(
+                values, grads, tape.target[0], batch.targets.numpy(), self.class_weights
+            )
         if self.labels is not None:
             weight = 1.0 if self.concepts_only else float(batch.concept_weight or 0)
             losses[0 if self.concepts_only else 1] = head.binary_cross_entropy(
@@ -125,7 +126,7 @@ class ReplayedStep(Step):
             self.tables = torch.empty(2, rows, self.tape.width | COLUMNS).numpy()
         self.tables[0].fill(0)
         for index, columns in self.tape.inputs.items():
-            self.tables[0, :count, columns] = sources[index].reshape(count, -1)
+            self.tables[0, :count, columns] = sources[index]
         return count, done
 
     def _draws(self, count: int) -> int:

@@ -1,5 +1,6 @@
 """Dropout that draws from a run's own generator, so that every kind of step gets the same masks."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import wrap_torch_function
@@ -24,5 +25,10 @@ def seed_dropout(model: nn.Module, source: torch.Generator) -> None:
 def drop(x: Tensor, rate: float, source: torch.Generator) -> Tensor:
     # Drawing is the slow part of the SCM's large masks, so each draw is cut into four 16-bit ones.
     draws = torch.empty((x.numel() + 3) // 4, dtype=torch.int64, device=x.device)
-    pieces = draws.random_(-(2**63), None, generator=source).view(torch.int16)[: x.numel()]
-    return x * pieces.to(x.dtype).ge_((rate - 0.5) * 2**16).div_(1 - rate).view(x.shape)
+    draws.random_(-(2**63), None, generator=source)
+    floor = (rate - 0.5) * 2**16
+    if x.is_cpu and x.dtype == torch.float32:  # the same mask, with far less dispatch
+        kept = draws.numpy().view(np.int16)[: x.numel()].reshape(x.shape) >= np.float32(floor)
+        return x * torch.from_numpy(kept * (np.float32(1) / np.float32(1 - rate)))
+    pieces = draws.view(torch.int16)[: x.numel()].view(x.shape)
+    return x * pieces.to(x.dtype).ge_(floor).div_(1 - rate)

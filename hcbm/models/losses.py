@@ -63,7 +63,7 @@ class ConceptLoss:
         return torch.tensor(owners, device=self.raw.device)
 
     def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
-        labels = self.labels[rows]
+        labels = self.labels.index_select(0, rows)
         if self.plain:
             return F.binary_cross_entropy_with_logits(logits, labels)
         binary = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")

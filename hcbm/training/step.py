@@ -19,10 +19,10 @@ class PlainStep(Step):
         self.optimiser = Adam(self.parameters)
 
     def backward(self, batch: Batch) -> Tensor:
+        self.gradients = ()  # so that their memory, which is still in the cache, is used again
         loss = self._loss(batch)
         self.gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        with torch.no_grad():
-            return torch.stack(batch.parts or (loss, torch.zeros_like(loss)))
+        return torch.stack(batch.parts or (loss, torch.zeros_like(loss))).detach()
 
     def update(self, lr: float) -> None:
         self.optimiser.step([gradient.contiguous() for gradient in self.gradients], lr)

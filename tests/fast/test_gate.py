@@ -85,6 +85,15 @@ def test_a_replayed_run_equals_the_plain_one(recipe, monkeypatch):
     assert_same(fast, plain)
 
 
+def test_a_replayed_run_weighs_uneven_classes_as_the_plain_one_does(monkeypatch):
+    rows = (FEATURES.train.targets == 0) | (torch.arange(27) < 6)
+    data = replace(FEATURES, train=FEATURES.train.take(rows.nonzero()[:, 0]))
+    problem, jobs, [fast] = trained(data, Recipe("cbm_res", epochs=3, balance_classes=True))
+    monkeypatch.setenv("HCBM_KERNELS", "off")
+    assert fast.step == "replayed"
+    assert_same(fast, *train(problem, jobs, CPU))
+
+
 @pytest.mark.parametrize(
     ("model", "fields"),
     [("cem", {}), ("cbm", {"bottleneck": "hard"}), ("cbm", {"balance_concepts": True})],

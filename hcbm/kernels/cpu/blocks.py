@@ -22,6 +22,7 @@ class Wiring(NamedTuple):
     first: int = 0  # the first block that gives an output
     normalised: bool = False  # each block ends in a layer norm
     summarised: bool = False  # an output is each weight's mean and maximum, not the whole map
+    flat: bool = False  # an output has one row an image
 
 
 @cache
@@ -58,7 +59,7 @@ class Pass:
                     output = np.empty((len(x), 2 * filters), np.float32)
                     best = np.empty((len(x), filters), np.int32)
                     norm.summarise(pooled.reshape(len(x), -1, filters), output, best)
-                self.outputs.append(output)
+                self.outputs.append(output.reshape(len(x), -1) if plan.flat else output)
             self.maps.append(x := pooled)
             self.notes.append((winners, factors, best))
 

@@ -145,12 +145,12 @@ def _linear_backward(
 
 @kernel
 def cross_entropy(
-    values: Array, grads: Array, at: int, classes: int, targets: Array, rows: Array
+    values: Array, grads: Array, at: int, targets: Array, class_weights: Array
 ) -> Any:
     """The mean loss of the logits that begin at column ``at``. It adds their gradient."""
-    loss = 0.0
-    for image in range(len(rows)):
-        logits, target = values[image, at : at + classes], targets[rows[image]]
+    loss, classes = 0.0, len(class_weights)
+    for image, target in enumerate(targets):
+        logits, weight = values[image, at : at + classes], class_weights[target]
         top, total = logits[0], ZERO
         for logit in logits:
             top = max(top, logit)
@@ -158,9 +158,9 @@ def cross_entropy(
             total += math.exp(logit - top)
         for i in range(classes):
             share = math.exp(logits[i] - top) / total
-            grads[image, at + i] += (share - (i == target)) / len(rows)
-        loss += math.log(total) - (logits[target] - top)
-    return loss / len(rows)
+            grads[image, at + i] += weight * (share - (i == target)) / len(targets)
+        loss += weight * (math.log(total) - (logits[target] - top))
+    return loss / len(targets)
 
 
 @kernel
