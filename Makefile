@@ -11,13 +11,19 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 endif
 
-.PHONY: book test verify lint notebooks install
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: book test test-slow verify lint notebooks install
 
 book: $(INSTALLED)
 	@"$(BIN)/python" -m hcbm book --profile $(PROFILE) $(ARGS)
 
 test: $(INSTALLED)
-	"$(BIN)/python" -m pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Those that start other processes, build the book or read real data.
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow $(ARGS)
 
 # Two of the cheapest recorded runs.
 verify: $(INSTALLED)
