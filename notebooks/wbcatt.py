@@ -112,9 +112,9 @@ if settings.wbcatt is not None:
 #
 # The table reader guesses which columns hold the image, the class and the concepts. With your own
 # data, run `hcbm inspect` on it before you train, and check three things: the columns that were
-# ignored, the balance of the classes, and any image that is in two splits, such as training and
-# test, since that inflates the test score. A column with several possible values becomes one
-# concept for each value.
+# ignored, the balance of the classes, and what was done about images in two splits. A copy of a
+# test image in training inflates the test score, so by default `load` takes it out; here we kept
+# them. A column with several possible values becomes one concept for each value.
 
 # %% tags=["remove-input", "output_scroll"]
 show_text(about["inspection"])
