@@ -17,7 +17,11 @@ MEASURED_WITH = ("seconds", "hardware", "commit")  # these may differ between co
 
 
 def summarise(
-    table: pd.DataFrame, metric: str | None = None, by: str | Sequence[str] | None = None
+    table: pd.DataFrame,
+    metric: str | None = None,
+    by: str | Sequence[str] | None = None,
+    *,
+    interval: str = "all",
 ) -> pd.DataFrame:
     """The mean of a sweep's metric, and its 95% interval over seeds.
 
@@ -28,6 +32,7 @@ def summarise(
     The default ``metric`` is accuracy, balanced accuracy for uneven classes, or RMSE.
     """
     metric, table = default_metric(table, metric), _each_row_once(table)
+    one_of("interval", interval, ("all", "seeds"))
     keys = _columns(table, by) if by else _usual_keys(table)
     _refuse_pooling(table, keys)
     diverged = table.get("status", pd.Series("", table.index)) == "diverged"
@@ -43,7 +48,12 @@ def summarise(
 
 
 def paired_difference(
-    table: pd.DataFrame, first: "AnyRecipe", second: "AnyRecipe", metric: str | None = None
+    table: pd.DataFrame,
+    first: "AnyRecipe",
+    second: "AnyRecipe",
+    metric: str | None = None,
+    *,
+    interval: str = "all",
 ) -> pd.DataFrame:
     """At each size, the mean and 95% interval of ``first`` minus ``second``, paired by seed.
 
@@ -68,7 +78,7 @@ def paired_difference(
         difference=pairs[f"{metric}_x"] - pairs[f"{metric}_y"],
         status=lost.map({True: "diverged", False: "complete"}),
     )
-    return summarise(gaps, "difference", by)
+    return summarise(gaps, "difference", by, interval=interval)
 
 
 def best_on_validation(
