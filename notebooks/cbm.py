@@ -88,8 +88,9 @@ show_source(CBM)
 #
 # Nothing is tuned in this chapter. Adam takes batches of 16, and its learning rate starts at 0.001
 # and falls by 30% every five epochs; $w = 10$. Only the oracle differs, with a constant learning
-# rate of 0.01. `Recipe.paper` gives these settings. For your own data use a plain `Recipe`, whose
-# [defaults](../book/manual/training.md) also allow for uneven classes and for few concepts.
+# rate of 0.01. `Recipe.paper` gives these settings, and the later chapters call them a model's
+# *default settings*. For your own data use a [plain `Recipe`](../book/manual/training.md), which
+# also allows for uneven classes and for few concepts.
 #
 # We train on subsets of the data. A subset of **size** $n$ has $n$ images of each class: $0.6n$ for
 # training and $0.4n$ for validation. We repeat each experiment with several random **seeds**. Each

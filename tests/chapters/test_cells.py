@@ -77,6 +77,7 @@ def test_only_a_clear_loss_counts_as_a_cost(run_cell, monkeypatch):
     assert "seed noise: “Loss”." in reading
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tuning", "searches"), [("defaults", 0), ("once", 1), ("each", 2)])
 def test_tuning_searches_at_no_size_one_size_or_each(
     chapter, run_cell, store, monkeypatch, tuning, searches

@@ -43,6 +43,7 @@ def test_the_sweep_draws_every_model_at_every_size(run_cell):
     assert len(points(at_best.axes)) == 45
 
 
+@pytest.mark.slow
 def test_the_variations_draw_every_signal_and_set(run_cell):
     cells = "Test accuracy against the signal", "advantage against the signal", "with five concepts"
     accuracy, advantage, five = run_cell("variations", *cells).figures.values()
@@ -77,6 +78,7 @@ def test_the_cells_draw_every_network_and_model(run_cell):
     assert points(models.axes, "x") == means(frozen, "model")
 
 
+@pytest.mark.slow
 def test_the_efficient_recipe_is_drawn_beside_every_tuned_network(run_cell):
     page = run_cell("efficient", "the paper's tuned networks", "Five models with")
     against, five = page.figures.values()
@@ -110,6 +112,7 @@ def test_every_victim_of_the_attacks_is_drawn(run_cell):
     assert points(figure.axes[1:], "x") == means(runs, "model", "method", column="share")
 
 
+@pytest.mark.slow
 def test_the_bench_draws_every_model_on_every_set(run_cell, monkeypatch):
     monkeypatch.setattr(hcbm, "concept_shapes", lambda *_: None)
     monkeypatch.setattr(hcbm, "fit", pytest.fail)

@@ -27,6 +27,7 @@ document.getElementById("log").textContent = JSON.stringify(seen);
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_browser_answers_as_explain_does(chapter, fitted, shapes, tmp_path):
     hard = fitted("cbm", regime="independent", bottleneck="hard", head_width=0)
