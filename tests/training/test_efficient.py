@@ -100,7 +100,7 @@ def test_the_efficient_recipe_tells_left_from_right(paint):
         pixels = torch.tensor(np.array(image)).permute(2, 0, 1)
         images.append(pixels if number % 2 else pixels.flip(-1))
     parts = (part.split([72, 8, 40]) for part in (torch.stack(images), torch.arange(120) % 2))
-    data = hcbm.from_tensors(*zip(*parts, strict=True))
+    data = hcbm.from_tensors(*zip(*parts, strict=True), overlap="keep")  # some poses recur
     assert hcbm.fit(data, Recipe.efficient("standard", epochs=20)).metrics["accuracy"] >= 0.95
 
 
