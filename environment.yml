@@ -4,9 +4,9 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11,<3.14
+  - python>=3.11.4,<3.14
   - captum>=0.7
-  - charset-normalizer>=3
+  - beautifulsoup4>=4.13
   - cryptography>=42
   - cloudpickle>=3
   - dask-core>=2025.1
@@ -16,6 +16,7 @@ dependencies:
   - filelock>=3.13
   - hatchling
   - hypothesis
+  - imagecodecs>=2024.9
   - ipykernel>=6.29
   - jupyter-book>=1.0.4,<2
   - jupytext>=1.16
@@ -32,18 +33,20 @@ dependencies:
   - optuna>=4.5
   - pandas>=2.2
   - papermill>=2.6
-  - pillow>=10.1
+  - pillow>=11.3
   - psutil>=5.9
   - pytest
-  - pytorch>=2.6
+  - pytest-xdist
+  - pytorch>=2.9
   - pyyaml>=6
   - safetensors>=0.4
   - scikit-image>=0.24
   - scikit-learn>=1.5
   - scipy>=1.13
   - seaborn-base>=0.13
+  - tifffile>=2024.8
   - timm>=1.0.15
-  - torchvision>=0.21
+  - torchvision>=0.24
   - tqdm>=4.66
   - transformers>=5,<6
   - pip
