@@ -119,6 +119,7 @@ def test_export_writes_the_images_and_keeps_off_a_used_folder(tmp_path):
         export(data, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_model_trained_on_our_images_scores_the_same_on_the_authors(shared):
     theirs = hcbm.load(shared / "conceptshapes")
     run = hcbm.fit(hcbm.concept_shapes(per_class=400), hcbm.Recipe("cbm_res", epochs=12), size=250)

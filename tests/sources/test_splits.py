@@ -18,7 +18,6 @@ CASES = Path(__file__).parent / "label-files"
 MANUAL = Path(__file__).parents[2] / "book" / "manual" / "splits.md"
 N = 30
 IMAGES = [f"a{row}.jpg" for row in range(1, N + 1)]
-GIVEN = ["train"] * 4 + ["val", "test"]
 
 
 @pytest.fixture
@@ -264,9 +263,10 @@ def test_a_given_test_set_takes_its_subjects_with_it(frame, name):
     assert sizes(load(table, overlap="keep")) == [19, 6, 5]
 
 
-def test_a_test_set_that_shares_every_patient_is_refused(frame):
-    table = frame(patient=range(5), split=GIVEN)
-    with pytest.raises(ValueError, match=r"no image is left.*column 'patient'.*overlap=\"keep\""):
+@pytest.mark.parametrize("name", ["patient", "ID"])
+def test_a_test_set_that_shares_every_subject_is_refused(frame, name):
+    table = frame(**{name: [row // 5 for row in range(N)]}, split=["train"] * 3 + ["val", "test"])
+    with pytest.raises(ValueError, match=f"no image is left.*column '{name}'.*overlap="):
         load(table)
 
 

@@ -12,7 +12,6 @@ from hcbm.data.overlap import Numbers
 from hcbm.sources.tables.cells import fold, split_in, words
 from hcbm.sources.tables.roles import (
     FEWEST_SUBJECTS,
-    IDENTIFIER,
     INDIVIDUAL,
     NUMBERED,
     SUBJECT,
@@ -21,6 +20,8 @@ from hcbm.sources.tables.roles import (
 )
 from hcbm.sources.tables.table import Table
 
+NOT_SUBJECT = "rater|annotator|reader|worker|scanner|device|camera|site|category|class|species"
+IDENTIFIER = re.compile(rf"(?!.*\b({NOT_SUBJECT})\b)(.* )?(id|uid|uuid|pid|eid)")
 SUBJECT_IN_PATH = re.compile(rf"(?i)(?<![a-z])({SUBJECT}|pat|pt|sub)[ _-]?(\d+)")  # patient07
 ROBOFLOW = re.compile(r"([^/]+)\.rf\.[^/]*$")  # the photo's name, before each copy's own
 NUMBERED_PARTS = (

@@ -18,7 +18,6 @@ INDIVIDUAL = "patient|subject|participant|donor|volunteer|individual|mrn|mouse|r
 THING = "person|animal|case|lesion|nodule|slide|specimen|study|exam|series|scan|video|clip|track"
 SUBJECT = f"{INDIVIDUAL}|{THING}"
 SUBJECT_NAME = re.compile(rf"(.* )?({SUBJECT})({NUMBERED}|( instance)? ?(name|code|uid))")
-IDENTIFIER = re.compile(r"(.* )?(id|uid|uuid|pid|eid)")
 FEWEST_SUBJECTS = 5  # fewer are likelier to be sites, scanners or grades
 MOST_GRADES = 10
 SPLIT_NAME = re.compile(r"(data ?|sub)?set|part(ition)?|phase|fold|usage|(.* )?split")

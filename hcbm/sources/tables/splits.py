@@ -109,15 +109,8 @@ def assign_splits(
     files: dict[str, str],
 ) -> tuple[list[str], tuple[str, ...] | None]:
     """Each row's split, and its group. A row whose split is not given counts as training."""
-    options, paths = table.options, inner_paths(images.paths)
-    declined = "split" in map(fold, options.ignore)
-    if options.split is False:
-        given = ["train"] * len(table)
-    elif not (roles.split or "test" in given or declined or options.release):
-        given = (len(files) < 2 and published.split_folders(table, roles, paths)) or given
-        if "test" not in given:
-            published.refuse_unread(table, roles, folder, files)
-
+    paths, seed = inner_paths(images.paths), table.options.seed
+    given = _published(table, roles, given, paths, folder, files)
     groups = read_groups(table, roles.group, given)
     if roles.group is not None:
         blank = f" {groups.count(''):,} rows name no group." if "" in groups else ""
@@ -125,28 +118,44 @@ def assign_splits(
     shared = len(set(groups) - {""}) + groups.count("") < len(groups)
     reasons = [f"the rows that share column {roles.group!r}{WAY_OUT}"] if shared else []
     names = None
-    if not options.release:
-        together = Together(images, groups, _strata(targets, groups), np.equal(given, "test"))
+    if not table.options.release:
         sides = numbered(given)
-        paths = without_split_folders(paths) if sides.any() else paths
         classes = 0 if targets.is_floating_point() else len(targets.unique())
-        together.follow(
-            [*column_clues(table, roles, sides), *path_clues(paths, sides, classes)], paths
-        )
+        paths = without_split_folders(paths) if sides.any() else paths
+        clues = [*column_clues(table, roles, sides), *path_clues(paths, sides, classes)]
+        together = Together(images, groups, _strata(targets, groups), np.equal(given, "test"))
+        together.follow(clues, paths)
         names, reasons = together.names(groups, images.digests), reasons + together.reasons
         groups = list(names) if together.reasons else groups
-    kept = f"{TOGETHER} {'; '.join(reasons)}." if reasons else ""
-    splits = complete(
-        given, _strata(targets, groups).tolist(), images.digests, groups, options.seed
-    )
-    _check(table, roles, splits, targets, images.digests, kept)
+    splits = complete(given, _strata(targets, groups).tolist(), images.digests, groups, seed)
     for name in (name for name in ("test", "val") if name not in given):
-        draw = (
-            f"about a fifth of the training images are drawn, stratified, with seed {options.seed}"
-        )
+        draw = f"about a fifth of the training images are drawn, stratified, with seed {seed}"
         table.notes.append(f"No {name} split is given, so {draw}.")
-    table.notes.extend([kept] if kept else [])
+    if kept := f"{TOGETHER} {'; '.join(reasons)}." if reasons else "":
+        table.notes.append(kept)
+    _check(table, roles, splits, targets, images.digests, kept)
     return splits, names
+
+
+def _published(
+    table: Table,
+    roles: Roles,
+    given: list[str],
+    paths: Sequence[str],
+    folder: Path | None,
+    files: dict[str, str],
+) -> list[str]:
+    """The splits that come with the data, wherever they are written."""
+    options = table.options
+    if options.split is False:
+        return ["train"] * len(table)
+    if roles.split or "test" in given or "split" in map(fold, options.ignore) or options.release:
+        return given
+    if len(files) < 2:
+        given = published.split_folders(table, roles, paths) or given
+    if "test" not in given:
+        published.refuse_unread(table, roles, folder, files)
+    return given
 
 
 def _strata(targets: torch.Tensor, groups: Sequence[str]) -> Numbers:

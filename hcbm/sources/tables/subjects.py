@@ -53,8 +53,12 @@ class Together:
         """The clearest clue goes first, and each later one must explain what is left."""
         ranked = [(clue, _ranked(clue.names)) for clue in clues]
         for clue, keys in sorted(ranked, key=lambda pair: -self._odds(pair[1])):
-            if clue.trust == Trust.LIKELY or self._odds(keys) >= ODDS:
-                self._by_clue(clue, keys if self._crosses(clue, keys) else 2 * keys + self.test)
+            if clue.trust == Trust.LIKELY:
+                self._by_clue(clue, keys)
+            elif self._odds(keys) >= ODDS:
+                # A clip's number may start again in a given test set.
+                crosses = self._odds(keys, across=True) >= ODDS
+                self._by_clue(clue, keys if crosses else 2 * keys + self.test)
 
     def _by_clue(self, clue: Clue, keys: Numbers) -> None:
         # A lesion's number within its patient, or a scanner's, would join nearly everything.
@@ -68,14 +72,6 @@ class Together:
         if sets.max() < self.sets.max():
             self.sets = sets
             self.reasons.append(reason)
-
-    def _crosses(self, clue: Clue, keys: Numbers) -> bool:
-        """Whether a name in a given test set means what it does in the other splits."""
-        if not self.test.any() or self._odds(keys, across=True) >= ODDS:
-            return True
-        # A clip's number may start again in the test set, and every rater has worked on both.
-        cheap = np.isin(keys[~self.test], keys[self.test]).mean() <= 0.5
-        return clue.trust == Trust.LIKELY and bool(cheap)
 
     def _odds(self, keys: Numbers, across: bool = False) -> float:
         """How much likelier than chance an image is to share its key with its nearest stranger.
@@ -105,7 +101,8 @@ class Together:
 
     def _frames(self, paths: Sequence[str]) -> Numbers:
         """Pairs of files that follow one another and look alike, if a good share of all do."""
-        order = np.array(sorted(range(len(paths)), key=lambda r: _place(paths[r], self.strata[r])))
+        places = [*map(_place, paths, self.strata.tolist())]
+        order = np.array(sorted(range(len(paths)), key=places.__getitem__))
         pairs = np.stack([order[:-1], order[1:]], axis=1)
         pairs = pairs[self.sets[pairs[:, 0]] != self.sets[pairs[:, 1]]]
         near = self.nearest[pairs]
