@@ -122,7 +122,8 @@ def test_export_writes_the_images_and_keeps_off_a_used_folder(tmp_path):
 @pytest.mark.slow
 def test_a_model_trained_on_our_images_scores_the_same_on_the_authors(shared):
     theirs = hcbm.load(shared / "conceptshapes")
-    run = hcbm.fit(hcbm.concept_shapes(per_class=400), hcbm.Recipe("cbm_res", epochs=12), size=250)
+    recipe = hcbm.Recipe.paper("cbm_res", epochs=12)
+    run = hcbm.fit(hcbm.concept_shapes(per_class=400), recipe, size=250)
     images = torch.cat([split.images() for split in theirs.splits.values()])
     targets = torch.cat([split.targets for split in theirs.splits.values()])
     accuracy = (run.model(images).target.argmax(dim=1) == targets).float().mean()

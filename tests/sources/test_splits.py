@@ -265,7 +265,8 @@ def test_a_given_test_set_takes_its_subjects_with_it(frame, name):
 
 @pytest.mark.parametrize("name", ["patient", "ID"])
 def test_a_test_set_that_shares_every_subject_is_refused(frame, name):
-    table = frame(**{name: [row // 5 for row in range(N)]}, split=["train"] * 3 + ["val", "test"])
+    table = frame(label="ab", split=["train"] * 3 + ["val", "test"])
+    table[name] = table.index // 5
     with pytest.raises(ValueError, match=f"no image is left.*column '{name}'.*overlap="):
         load(table)
 
