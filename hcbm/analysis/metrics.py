@@ -13,11 +13,6 @@ CALIBRATION_BINS = 15
 CLASS_SCORES = ("balanced_accuracy", "auc", "ece")
 
 
-def finite(output: Output) -> Tensor:
-    """Which images have only finite outputs."""
-    return torch.column_stack([part for part in output if part is not None]).isfinite().all(dim=1)
-
-
 def like_probabilities(values: Tensor) -> bool:
     return bool(((values >= 0) & (values <= 1)).all())
 

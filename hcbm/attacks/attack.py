@@ -11,13 +11,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from hcbm.analysis.metrics import finite
 from hcbm.attacks.masked import Settings, descend
 from hcbm.attacks.planned import pursue
 from hcbm.attacks.success import Outcome, Raw, fooled
 from hcbm.fast.folded import fold
 from hcbm.models.base import Model
-from hcbm.support.arrays import as_tensor, numbered
+from hcbm.support.arrays import as_tensor, finite, numbered
 from hcbm.support.checks import number, one_of, unit_images, whole
 from hcbm.support.machine import full_precision, pick_device
 from hcbm.support.progress import progress
@@ -174,7 +173,7 @@ def _checked(run: Method, model: nn.Module, x: Tensor, y: Tensor, goals: Tensor 
     none = torch.zeros_like(y)
     raw = Raw(x.clone(), none + Outcome.MISCLASSIFIED, none.clone(), none.clone(), none.bool())
     before = model(x)
-    if not finite(before).all():
+    if not finite(*before).all():
         raise ValueError("The model's outputs are not finite on these images, before any attack.")
     right = before.target.argmax(dim=1) == y
     if right.any():
@@ -185,7 +184,7 @@ def _checked(run: Method, model: nn.Module, x: Tensor, y: Tensor, goals: Tensor 
         raw.zero_gradient[model.allowed(x).sum(dim=1) == 1] = False
     # A success that lies within rounding error of a boundary may not survive another batch size.
     after = model(raw.images)
-    confirmed = fooled(model, x, raw.images, y) & finite(after)
+    confirmed = fooled(model, x, raw.images, y) & finite(*after)
     if goals is not None:
         confirmed &= after.target.argmax(dim=1) == goals
     raw.outcomes[(raw.outcomes == Outcome.SUCCESS) & ~confirmed] = Outcome.OUT_OF_STEPS

@@ -11,10 +11,9 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hcbm.analysis.metrics import finite
 from hcbm.models.backbone import ReadyFeatures
-from hcbm.models.base import Model, Output, is_pure
-from hcbm.support.arrays import as_tensor
+from hcbm.models.base import Model, is_pure
+from hcbm.support.arrays import as_tensor, finite
 from hcbm.support.checks import number, unit_images
 from hcbm.support.progress import progress
 from hcbm.training.assembly import check_seam, threads_for
@@ -59,8 +58,9 @@ def certify(model: nn.Module, images: Tensor | ArrayLike, *, time_limit: float =
         logits, targets = [], []
         for batch in images.split(32):
             concepts, side = model.encode(batch)
+            assert concepts is not None
             free = model.conclude(model.bottleneck(concepts), side)  # which a list would mask
-            if not finite(Output(free, concepts)).all():
+            if not finite(free, concepts).all():
                 raise ValueError("The model's outputs are not finite, so nothing can be proved.")
             logits.append(concepts)
             targets += free.argmax(dim=1).tolist()

@@ -7,9 +7,10 @@ to ``tests/samples``.
 from collections.abc import Callable
 from typing import Any
 
-from hcbm.analysis.metrics import class_scores, finite
+from hcbm.analysis.metrics import class_scores
 from hcbm.data.dataset import Dataset
 from hcbm.models.base import Output
+from hcbm.support.arrays import finite
 from hcbm.training.recipe import KEYLESS
 
 FORMAT = 3
@@ -25,7 +26,7 @@ def migrate(
     details, metrics, stored = record["details"], record["metrics"], predictions()
     if record["recipe"]["bottleneck"] == "hard" and "as_shown" not in details:  # format 1
         details["rounds_each_level"] = True
-    if not finite(stored).all():
+    if not finite(*stored).all():
         record["status"], record["metrics"] = "diverged", dict.fromkeys(metrics)
     elif version == 1 and "accuracy" in metrics and data is not None:
         metrics |= class_scores(stored.target, data.test.targets)

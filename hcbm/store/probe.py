@@ -11,6 +11,7 @@ from torch import Tensor
 from hcbm.data.dataset import Split
 from hcbm.models.backbone import Backbone, Features, ReadyFeatures, TrueConcepts
 from hcbm.models.base import Model, Output
+from hcbm.support.arrays import side_by_side
 from hcbm.training.assembly import seeded, threads_for
 
 TEST_IMAGES = 8
@@ -51,12 +52,12 @@ def gives(model: Model, inputs: Tensor | Features, stored: Output, tolerance: fl
     One image in eight may differ, as it may lie on a threshold inside the model.
     """
     count = len(inputs.final if isinstance(inputs, Features) else inputs)
-    stored = Output(*(None if part is None else part[:count] for part in stored))
     if len(stored.target) < count:
         return False
+    stored = Output(stored.target[:count], None if (c := stored.concepts) is None else c[:count])
     mean, deviation = model.schema.target_moments if model.schema.regression else (0, 1)
     found, expected = (
-        torch.column_stack([(target - mean) / deviation, *[logits] * (logits is not None)])
+        side_by_side((target - mean) / deviation, logits)
         for target, logits in (outputs(model, inputs, stored.concepts), stored)
     )
     allowed = tolerance * (1 + expected.nan_to_num(0, 0, 0).abs().amax(dim=1, keepdim=True))

@@ -1,4 +1,4 @@
-"""Arguments that come as NumPy arrays, pandas columns, lists or names, as tensors."""
+"""Tensors from what users give (arrays, columns, lists or names) and from what models give."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,3 +29,13 @@ def numbered(name: str, values: Any, names: Sequence[str]) -> Tensor:
         for value in array.flat
     ]
     return as_tensor(name, places).view(array.shape)
+
+
+def side_by_side(*parts: Tensor | None) -> Tensor:
+    """A model's outputs as one table, with a row an image."""
+    return torch.column_stack([part for part in parts if part is not None])
+
+
+def finite(*parts: Tensor | None) -> Tensor:
+    """Which images have only finite outputs."""
+    return side_by_side(*parts).isfinite().all(dim=1)

@@ -72,7 +72,11 @@ class Code:
         files = [path for path in map(Path, opened) if path.is_file() and path.stat().st_size]
         found = [hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.suffix != ".py"]
         for name, value in first.state_dict().items():
-            fixed = torch.is_floating_point(value) and torch.equal(value, second[name])
+            fixed = (
+                torch.is_floating_point(value)
+                and name in second
+                and torch.equal(value, second[name])
+            )
             if fixed and not name.startswith("backbone.") and len(value.frac().unique()) > 2:
                 found.append(digest([name, tensor_digest(value)]))
         return replace(self, own=self.own + sorted(found))

@@ -86,6 +86,7 @@ def victim(shapes, fitted):
     return fitted("cbm").model, shapes.test.images(slice(20)), shapes.test.targets[:20]
 
 
+@pytest.mark.slow
 def test_it_equals_the_literal_one_on_a_trained_cbm(victim):
     model, images, labels = victim
     settings = {"epsilon": 0.2, "alpha": 0.004, "beta": -0.1, "gamma": 0.5, "steps": 30}

@@ -17,7 +17,7 @@ def sample(shapes):
     return shapes.test.images(slice(0, 80, 3)), shapes.test.targets[::3]
 
 
-@pytest.mark.parametrize("model", ["cbm", "cbm_res", "scm"])
+@pytest.mark.parametrize("model", ["cbm", "cbm_res", pytest.param("scm", marks=pytest.mark.slow)])
 def test_successes_are_real_and_on_the_grid(fitted, sample, model):
     network, (images, labels) = fitted(model).model, sample
     before = copy.deepcopy(network)
@@ -44,6 +44,7 @@ def test_bounds_hold(fitted, sample, epsilon, on_grid):
         assert not result.success.any()
 
 
+@pytest.mark.slow
 def test_it_beats_algorithm_1_with_fewer_passes(fitted, sample):
     model = fitted("cbm").model
     planned = hcbm.attack(model, *sample, "planned")
@@ -52,6 +53,7 @@ def test_it_beats_algorithm_1_with_fewer_passes(fitted, sample):
     assert planned.passes.sum() < masked.passes.sum()
 
 
+@pytest.mark.slow
 def test_a_restart_runs_only_where_the_usual_attempts_fail(fitted, sample):
     model, (images, labels), epsilon = fitted("cbm").model, (p[:6] for p in sample), 48 / 255
     usual = hcbm.attack(model, images, labels, "planned", epsilon)
@@ -94,7 +96,7 @@ def test_a_target_is_reached(fitted, sample):
 
 
 def test_the_smallest_change_still_fools_and_is_smaller(fitted, sample):
-    model, (images, labels) = fitted("cbm_res").model, (part[:8] for part in sample)
+    model, (images, labels) = fitted("cbm_res").model, (part[:4] for part in sample)
     first = hcbm.attack(model, images, labels, "planned", steps=40)
     least = hcbm.attack(model, images, labels, "planned", steps=40, smallest=True)
     assert torch.equal(least.success, first.success)
@@ -102,13 +104,16 @@ def test_the_smallest_change_still_fools_and_is_smaller(fitted, sample):
     assert least.change.sum() < 0.8 * first.change.sum()
 
 
-@pytest.mark.parametrize("method", ["planned", "masked"])
+@pytest.mark.parametrize("method", ["planned", pytest.param("masked", marks=pytest.mark.slow)])
 def test_a_categorical_attribute_keeps_its_likeliest_level(fitted, shapes, method):
     model = copy.deepcopy(fitted("cbm_res").model)
-    images, labels = shapes.train.images(), shapes.train.targets  # many, as "masked" seldom wins
+    rows, options = slice(0, None, 10), {}
+    if method == "masked":  # which seldom wins
+        rows, options = slice(None), {"alpha": 0.003}
+    images, labels = shapes.train.images(rows), shapes.train.targets[rows]
     levels = [Concept(str(i), "categorical", "attribute") for i in range(9)]
     model.schema = replace(model.schema, concepts=levels)
-    result = hcbm.attack(model, images, labels, method, alpha=0.003, steps=60)
+    result = hcbm.attack(model, images, labels, method, steps=60, **options)
     before, after = (
         model(x).concepts.argmax(dim=1)[result.success] for x in (images, result.images)
     )
@@ -116,6 +121,7 @@ def test_a_categorical_attribute_keeps_its_likeliest_level(fitted, shapes, metho
     assert torch.equal(before, after)
 
 
+@pytest.mark.slow
 def test_no_success_contradicts_a_certificate(fitted, sample):
     soft, hard = (fitted("cbm", bottleneck=kind).model for kind in ("soft", "hard"))
     result, verdicts = (

@@ -1,17 +1,20 @@
 import ast
 import copy
 import runpy
-from functools import wraps
+from functools import partial, wraps
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
 import hcbm
+from hcbm.data.schema import Schema
 from hcbm.models import base
 from hcbm.models.architectures import ARCHITECTURES, CBMRes
 from hcbm.models.backbone import Features, OwnBackbone
 from hcbm.support.identity import code_of, state_of
+from hcbm.training.assembly import assemble
 
 SOURCE = '''
 import dataclasses, types, hcbm, torch
@@ -237,6 +240,32 @@ def test_a_file_that_a_model_reads_counts_and_an_ordinary_model_keeps_its_hash(t
 
     assert hash_with(1) == hash_with(1) != hash_with(2)
     assert code.with_inputs(Ordinary) == code
+
+
+def test_a_change_to_a_file_that_a_model_reads_trains_it_again(tmp_path):
+    file, source = str(tmp_path / "width"), torch.Generator().manual_seed(0)
+    rows = torch.randn(3, 8, 2, generator=source)
+    data = hcbm.from_tensors(*[(x, torch.arange(8) % 2, x > 0) for x in rows])
+
+    class Scaled(CBMRes):
+        def __init__(self, design):
+            super().__init__(design)
+            self.scale = float(Path(file).read_text())
+
+    def key_with(text):
+        Path(file).write_text(text)
+        return hcbm.fit(data, hcbm.Recipe(Scaled, epochs=1)).key
+
+    assert key_with("1") == key_with("1") != key_with("2")
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES.values())
+def test_a_subclass_of_a_built_in_model_takes_nothing_from_outside(kind, shapes):
+    recipe, code = (
+        hcbm.Recipe(type("Mine", (kind,), {"__module__": __name__})).resolved(),
+        code_of(Rate),
+    )
+    assert code.with_inputs(partial(assemble, recipe, Schema.of(shapes))) == code
 
 
 def test_a_measure_follows_weights_that_were_edited_in_memory(fitted, shapes):
