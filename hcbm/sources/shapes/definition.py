@@ -1,6 +1,6 @@
 """The classes and concepts of ConceptShapes (Opsahl and Antun, 2024)."""
 
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 
 import torch
 from torch import Tensor
@@ -42,6 +42,12 @@ FACE_COLOURS = ((191, 191, 0), (0, 0, 255))
 OUTLINE_COLOURS = ((255, 255, 255), (255, 0, 0))
 TOP_COLOURS = ((152, 251, 152), (255, 0, 255))
 BOTTOM_COLOURS = ((143, 188, 143), (75, 0, 130))
+
+# A shortcut mixes this much of a class's colour into the background. With so little, magenta and
+# indigo still have less green than any other background, and the top still differs from the bottom.
+TINT = 1 / 3
+# The strongest colours come first, and black, which would look like no shortcut, is left out.
+CLASS_COLOURS = sorted(product((0, 128, 255), repeat=3), key=lambda rgb: rgb.count(128))[1:]
 
 
 def shape_pairs(classes: int) -> list[tuple[str, str]]:
