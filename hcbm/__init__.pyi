@@ -15,6 +15,8 @@ from .models.base import Model as Model
 from .report.audit.document import audit as audit
 from .runs.adopt import adopt as adopt
 from .runs.attacks import attack_run as attack_run
+from .runs.evaluate import cross_validate as cross_validate
+from .runs.evaluate import evaluate as evaluate
 from .runs.explain import explain as explain
 from .runs.measure import attributions as attributions
 from .runs.measure import intervene as intervene

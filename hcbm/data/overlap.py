@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from hcbm.data.dataset import Dataset
+from hcbm.data.dataset import Dataset, Split
 from hcbm.data.likeness import compare, thumbnails
 
 Numbers = NDArray[np.int64]
@@ -38,7 +38,7 @@ def linked(*keys: Numbers, pairs: ArrayLike = ()) -> Numbers:
 
 def without_overlap(data: Dataset) -> Dataset:
     """The same test set, and of the other images those that share nothing with it."""
-    sets = np.split(_sets(data), np.cumsum([len(data.train), len(data.val)]))
+    sets = np.split(inseparable(data), np.cumsum([len(data.train), len(data.val)]))
     train, val = (torch.from_numpy(~np.isin(own, sets[2])) for own in sets[:2])
     notes, warnings = list(data.notes), list(data.warnings)
     if shared := np.isin(sets[1][val.numpy()], sets[0]).sum():
@@ -70,13 +70,18 @@ def without_overlap(data: Dataset) -> Dataset:
     return replace(data, **splits, notes=notes, warnings=warnings)
 
 
-def _sets(data: Dataset) -> Numbers:
-    """A reader that gives groups has judged the near-copies already."""
-    splits = data.splits.values()
+def groups_of(*splits: Split) -> Numbers:
+    """A number for each image, which it shares with its group and with identical images."""
     digests = [digest for split in splits for digest in split.digests()]
-    if all(split.groups for split in splits):
-        return linked(numbered(digests), numbered([g for s in splits for g in s.groups or ()]))
-    if data.features is not None:
-        return numbered(digests)
+    names = [name for split in splits for name in split.groups or [""] * len(split)]
+    return linked(numbered(digests), numbered(names))
+
+
+def inseparable(data: Dataset) -> Numbers:
+    """The same with near-copies, which a reader that gives groups has judged already."""
+    splits = data.splits.values()
+    if data.features is not None or all(split.groups for split in splits):
+        return groups_of(*splits)
+    digests = [digest for split in splits for digest in split.digests()]
     small = torch.cat([thumbnails(split.pixels) for split in splits])
-    return linked(numbered(digests), pairs=compare(small, digests).copies)
+    return linked(groups_of(*splits), pairs=compare(small, digests).copies)

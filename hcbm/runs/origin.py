@@ -11,6 +11,7 @@ import pandas as pd
 
 from hcbm.data.dataset import Dataset
 from hcbm.data.decoding import REREAD
+from hcbm.data.folds import fold_in
 from hcbm.data.schema import Schema
 from hcbm.sources.load import CALLS, load, read, reopen
 from hcbm.store.run import Run
@@ -22,8 +23,9 @@ def check_data(run: Run, data: Dataset) -> Dataset:
     """The data to measure the run on: ``data``, as the run read it."""
     if not isinstance(run, Run) or not isinstance(data, Dataset):
         raise TypeError(f"Give a run and its data set, not {run!r:.60} and {data!r:.60}.")
-    fingerprint, source = data.fingerprint(), run.details.get("source") or {}
-    if fingerprint == run.details["fingerprint"]:
+    source = run.details.get("source") or {}
+    data = fold_in(source, data)
+    if (fingerprint := data.fingerprint()) == run.details["fingerprint"]:
         return data
     if _redrawn(data, source):
         message = (
@@ -46,14 +48,14 @@ def data_of(run: Run, path: str | Path | None = None, **options: Any) -> Dataset
     """A run's data, made or read again as it was. ``path`` says where it has moved to."""
     source = run.details.get("source") or {}
     trained_on = f"The run {run.key} was trained on {run.details['data']}"
-    if path is None and not source:
+    if path is None and not source.keys() - {"fold"}:
         raise ValueError(f"{trained_on}, and does not say where that is. Give the data.")
     options = source.get("options", {}) | options
     try:
         if source and _predates_checks(source):
             place = Path(path or source["load"]).expanduser().absolute()
             return _as_it_was_read(run, place, options)
-        return reopen(source) if path is None else load(path, **options)
+        return fold_in(source, reopen(source) if path is None else load(path, **options))
     except FileNotFoundError as error:
         if path is not None:
             raise
@@ -66,7 +68,7 @@ def _redrawn(data: Dataset, source: dict[str, Any]) -> bool:
     if "processor" not in own or own["processor"] == source.get("processor"):
         return False
     same_call = own == source | {"processor": own["processor"]}
-    return same_call and data.fingerprint() == reopen(own).fingerprint()
+    return same_call and data.fingerprint() == fold_in(own, reopen(own)).fingerprint()
 
 
 def _predates_checks(source: Mapping[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from hcbm.sources.shapes.folder import find_sets, read_shapes_folder
 from hcbm.sources.shapes.generate import concept_shapes
 from hcbm.sources.shapes.graded import graded_shapes
 from hcbm.sources.tables.cells import in_order
-from hcbm.sources.tables.options import Options
+from hcbm.sources.tables.options import Options, Trained
 from hcbm.sources.tables.read import read_tables
 from hcbm.support.checks import one_of
 
@@ -102,15 +102,21 @@ def load(
     return data
 
 
-def read(path: Path | pd.DataFrame, given: Mapping[str, Any], release: bool = False) -> Dataset:
+def read(
+    path: Path | pd.DataFrame,
+    given: Mapping[str, Any],
+    release: bool = False,
+    trained: Trained | None = None,
+) -> Dataset:
     """What a reader makes of the files, before the checks that every source gets."""
     own = {name: value for name, value in given.items() if name not in ("overlap", "symmetry")}
     if own.get("image_root") is not None:
         own["image_root"] = Path(own["image_root"]).expanduser().absolute()
+    purpose = {"release": release, "trained": trained}
     if isinstance(path, pd.DataFrame):
-        return read_tables(path, Options.of(own | {"release": release}))
+        return read_tables(path, Options.of(own | purpose))
     options = json.loads(json.dumps({**given, **own}, default=_for_json, skipkeys=True))
-    return replace(_read(path, own, release), source={"load": str(path), "options": options})
+    return replace(_read(path, own, purpose), source={"load": str(path), "options": options})
 
 
 def reopen(source: Mapping[str, Any]) -> Dataset:
@@ -128,7 +134,7 @@ def _for_json(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) else str(value)
 
 
-def _read(path: Path, given: dict[str, Any], release: bool) -> Dataset:
+def _read(path: Path, given: dict[str, Any], purpose: dict[str, Any]) -> Dataset:
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, f"{path} does not exist.")
     layouts: list[Any] = [
@@ -141,4 +147,4 @@ def _read(path: Path, given: dict[str, Any], release: bool) -> Dataset:
             if extra := [name for name in given if name not in allowed]:
                 raise ValueError(f"{extra[0]}= does not apply to {source}.")
             return reader(path, **given)
-    return read_tables(path, Options.of(given | {"release": release}))
+    return read_tables(path, Options.of(given | purpose))

@@ -45,7 +45,7 @@ class Run:
         key: str | None = None,
         data: Dataset | None = None,
     ) -> None:
-        self.path, self._data = path, data
+        self.path, self.data = path, data
         self._record, version = _read_record(path)
         self.key: str = self._record["key"]
         migrate(self._record, version, lambda: self._output(PREDICTIONS), data)
@@ -93,10 +93,15 @@ class Run:
         stored = self._tensors(PREDICTIONS)
         return stored.get("usual", stored.get("concepts"))
 
+    @property
+    def seen(self) -> Tensor | None:
+        """Hashes of its training and validation images. An older run lacks them."""
+        return self._tensors(PREDICTIONS).get("seen")
+
     @cached_property
     def model(self) -> Model:
         """The model, on the CPU and in evaluation mode. It is checked to give the run's outputs."""
-        model, recipe, data = self.rebuild(), self.recipe, self._data
+        model, recipe, data = self.rebuild(), self.recipe, self.data
         assert model.backbone is not None
         if PROBE in self._record["files"]:
             inputs = probe.made_up(model.backbone)

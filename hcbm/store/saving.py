@@ -17,7 +17,9 @@ import torch
 
 from hcbm.analysis.metrics import CLASS_SCORES, score
 from hcbm.data.dataset import Dataset
+from hcbm.data.overlap import groups_of
 from hcbm.data.schema import Schema
+from hcbm.data.seen import marks_of
 from hcbm.models.backbone import Features
 from hcbm.models.base import Output
 from hcbm.store import probe
@@ -99,7 +101,13 @@ def save(plan: PlannedRun, trained: Trained, data: Dataset, fingerprint: str) ->
     if trained.predictions is not None:
         own = {k: v for k, v in trained.state.items() if not (frozen and k.startswith("backbone."))}
         contents[layout.WEIGHTS] = safetensors.torch.save(own)
-        contents[layout.PREDICTIONS] = _as_file(trained.predictions, usual=trained.usual)
+        contents[layout.PREDICTIONS] = _as_file(
+            trained.predictions,
+            usual=trained.usual,
+            seen=marks_of(data, subset),
+            labels=data.test.targets,
+            groups=torch.from_numpy(groups_of(data.test)),
+        )
     files = {name: _listing(content) for name, content in contents.items()}
     start = plan.start if frozen and contents else None
     if start is not None:
@@ -159,7 +167,7 @@ def save(plan: PlannedRun, trained: Trained, data: Dataset, fingerprint: str) ->
     except OSError as error:
         if error.errno == errno.ENOSPC or not path.is_dir():  # else another sweep stored it first
             raise
-    return Run(path, recipe)
+    return Run(path, recipe, data=data)
 
 
 @torch.no_grad()

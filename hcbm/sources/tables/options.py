@@ -3,14 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, Literal, Self
+from typing import Any, Final, Literal, NamedTuple, Self
 
+from hcbm.data.schema import Schema
 from hcbm.sources.tables.cells import fold, words
 from hcbm.support.checks import listed, one_of, whole
 
 KINDS: Final = ("binary", "categorical", "ordinal", "continuous")
 LISTS = ("concepts", "ignore", "missing", "classes")  # the options that take several names
 TARGET_NAMES = ("label", "class", "target")
+
+
+class Trained(NamedTuple):
+    """What a run knows of its own table, by which another is read for it to score."""
+
+    schema: Schema
+    options: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Options:
     encoding: str | None = None
     decimal: str | None = None
     release: bool = False  # read the files as they were read for runs that predate ``overlap``
+    trained: Trained | None = None  # then every row is a test image
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:

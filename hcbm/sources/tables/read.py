@@ -13,6 +13,7 @@ import torch
 from hcbm.data.dataset import SPLITS, Dataset, Split
 from hcbm.data.images import refuse, scan_images
 from hcbm.sources.export import Description, read_description
+from hcbm.sources.tables.as_trained import as_trained
 from hcbm.sources.tables.cells import quoted
 from hcbm.sources.tables.concepts import read_concepts, sort_columns
 from hcbm.sources.tables.files import MAX_ROWS
@@ -57,7 +58,11 @@ def _assemble(
     """``files`` has the name and the split of each file in the folder that was read."""
     if len(table) > MAX_ROWS:
         raise ValueError(f"{table.name} has {len(table):,} rows; the limit is {MAX_ROWS:,}.")
-    table, notes = one_target(unpacked(table)), table.notes
+    table, notes = unpacked(table), table.notes
+    names = export.class_names if export else []
+    if (trained := table.options.trained) is not None:
+        table, names = as_trained(table, trained), trained.schema.class_names
+    table = one_target(table)
     known = {concept.name: concept for concept in export.concepts} if export else {}
     roles = find_roles(table.without_asides())
     table = _without_remarks(table, roles.image, table.options.image_root or folder or Path())
@@ -71,7 +76,7 @@ def _assemble(
     if is_regression(table, roles.target):
         kept = torch.tensor(read_amounts(table, roles.target), dtype=torch.float32)
     else:
-        classes, targets = read_classes(table, roles.target, export.class_names if export else [])
+        classes, targets = read_classes(table, roles.target, names)
         kept = torch.tensor([target for target in targets if target >= 0])
     if len(kept) < len(table):
         table = table.take([row for row, target in enumerate(targets) if target >= 0])
@@ -106,7 +111,7 @@ def _assemble(
 
     members = [[i for i, split in enumerate(splits) if split == name] for name in SPLITS]
     whole = Split(images, kept, values, groups=groups)
-    train, val, test = (whole.take(torch.tensor(own)) for own in members)
+    train, val, test = (whole.take(torch.tensor(own, dtype=torch.long)) for own in members)
     notes = list(dict.fromkeys(notes))
     return Dataset("DataFrame", train, val, test, classes, concepts, notes=notes, warnings=warnings)
 

@@ -127,6 +127,8 @@ def assign_splits(
         together.follow(clues, paths)
         names, reasons = together.names(groups, images.digests), reasons + together.reasons
         groups = list(names) if together.reasons else groups
+    if table.options.trained is not None:
+        return ["test"] * len(table), names
     splits = complete(given, _strata(targets, groups).tolist(), images.digests, groups, seed)
     for name in (name for name in ("test", "val") if name not in given):
         draw = f"about a fifth of the training images are drawn, stratified, with seed {seed}"

@@ -110,7 +110,7 @@ def read_classes(table: Table, column: str, known: list[str]) -> tuple[list[str]
             raise ValueError(f"classes= names {quoted(unknown)}, but {there}.")
         notes.append(f"classes= keeps {len(set(chosen.values()))} of the {len(found)} classes.")
         found, order = set(chosen.values()), [chosen[name] for name in asked]
-    if len(found) < 2:
+    if len(found) < 2 and table.options.trained is None:
         raise ValueError(f"{table.name}, column {column!r}: {quoted(found)} is the only class.")
 
     classes = [name for name in dict.fromkeys(order) if name in found]

@@ -1,0 +1,136 @@
+"""Score a run on labelled images, or a recipe by cross-validation."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from hcbm.data import seen
+from hcbm.data.dataset import Dataset, Split
+from hcbm.data.folds import folds_of
+from hcbm.data.overlap import groups_of
+from hcbm.data.subsets import draw_subset
+from hcbm.models.base import Output
+from hcbm.runs.evaluation import Evaluation, Scored
+from hcbm.runs.origin import check_data, data_of
+from hcbm.runs.predict import Place
+from hcbm.sources.outside import in_terms_of, read_outside
+from hcbm.sources.tables.cells import quoted
+from hcbm.sources.tables.options import Trained
+from hcbm.store.run import Run, load_run
+from hcbm.support.machine import full_precision, pick_device
+from hcbm.support.progress import progress
+from hcbm.sweeps.sweep import fit
+from hcbm.training.problem import adapt
+from hcbm.training.recipe import AnyRecipe, as_recipe
+
+BATCH = 32
+Device = str | torch.device | None
+
+
+def evaluate(
+    run: Run | Place, data: Any = None, *, device: Device = None, **options: Any
+) -> Evaluation:
+    """A run's scores, with 95% intervals, on its own test images or on others.
+
+    Classes and concepts are matched by name. Images that the run was trained or validated on are
+    left out, and so are the others of their groups.
+
+    Args:
+        run: A run, its folder or its key.
+        data: By default the run's own data. Of a table, a folder or a DataFrame every row is
+            scored, and of a data set its test split.
+        device: Where to compute; by default a GPU when there is one.
+        **options: Those of ``load``, for reading ``data``.
+    """
+    run = run if isinstance(run, Run) else load_run(run)
+    if options and (data is None or isinstance(data, Dataset)):
+        raise ValueError(f"{min(options)}= is for reading a table, and none is given.")
+    stored, marks, notes = run.predictions, run.seen, []
+    if data is None:
+        data = check_data(run, run.data or data_of(run))
+    elif not isinstance(data, Dataset):
+        used = (run.details.get("source") or {}).get("options", {})
+        data = read_outside(data, options, Trained(run.schema, used))
+    split, lacking = in_terms_of(run.schema, data)
+    own = len(split) == len(stored.target) and data.fingerprint() == run.details["fingerprint"]
+    if lacking and (stored.concepts is not None or run.recipe.kind.reads == "concepts"):
+        notes.append(f"{data.name} has no labels for {quoted(lacking, 30)}.")
+    if marks is None and own:
+        marks = seen.marks_of(data, draw_subset(data, run.size, run.seed))
+    if marks is None:
+        notes.append(
+            f"The run {run.key} is too old to know its training images, so none is left out. If "
+            "some are among these, the scores are too high."
+        )
+    copies = np.zeros(len(split), bool) if marks is None else seen.among(split, marks).numpy()
+    groups = groups_of(split)
+    rows = torch.from_numpy(np.flatnonzero(~np.isin(groups, groups[copies])))
+    if not len(rows):
+        raise ValueError(f"The run was trained on all {len(split):,} of these images or groups.")
+    if left_out := len(split) - len(rows):
+        notes.append(
+            f"{left_out:,} of {len(split):,} images are left out: the run was trained or validated "
+            f"on {copies.sum():,}, and {left_out - copies.sum():,} more are in their groups."
+        )
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    split = split.take(rows)
+    output = _take(stored, rows) if own else _outputs(run, split, pick_device(device))
+    return Evaluation(
+        [Scored(run, data, split, output)], None if marks is None else left_out, notes
+    )
+
+
+def cross_validate(
+    data: Dataset,
+    recipe: AnyRecipe,
+    folds: int = 5,
+    *,
+    size: int | None = None,
+    seed: int = 0,
+    device: Device = None,
+) -> Evaluation:
+    """Score every image by a model that was trained without it. Each fold's run is stored.
+
+    Args:
+        data: Its three splits are pooled, and dealt again into stratified folds. Groups, copies
+            and near-copies stay together. A fifth of the training folds is for validation.
+        recipe: As for ``fit``. What it leaves to the data is settled once, for all the folds.
+        folds: How many.
+        size: As for ``fit``, within each fold's training and validation images.
+        seed: Draws the folds, and is each run's seed.
+        device: As for ``fit``.
+    """
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data must come from load or from_tensors, not be {data!r:.60}.")
+    recipe, parts = adapt(as_recipe(recipe), data), folds_of(data, folds, seed)
+    return out_of_fold([fit(part, recipe, size, seed, device=device) for part in parts], parts)
+
+
+def out_of_fold(runs: Sequence[Run], folds: Sequence[Dataset]) -> Evaluation:
+    """Pool the stored test predictions of one run for each of ``folds_of(data)``."""
+    pairs = zip(runs, folds, strict=True)
+    return Evaluation([Scored(r, d, check_data(r, d).test, r.predictions) for r, d in pairs])
+
+
+def _take(output: Output, rows: torch.Tensor) -> Output:
+    return Output(output.target[rows], None if output.concepts is None else output.concepts[rows])
+
+
+@full_precision()
+@torch.no_grad()
+def _outputs(run: Run, split: Split, device: torch.device) -> Output:
+    model, parts = copy.deepcopy(run.model).eval().to(device), []
+    if model.reads == "concepts":
+        split = replace(split, pixels=split.concepts)
+    with progress("Scoring", len(split), "image") as bar:
+        for rows in torch.arange(len(split)).split(BATCH):
+            parts.append(model(split.images(rows, size=model).to(device)))
+            bar.update(len(rows))
+    targets, logits = zip(*parts, strict=True)
+    return Output(torch.cat(targets).cpu(), None if logits[0] is None else torch.cat(logits).cpu())

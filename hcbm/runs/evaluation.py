@@ -1,0 +1,155 @@
+"""What ``evaluate`` and ``cross_validate`` return."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from hcbm.analysis import scores
+from hcbm.analysis.concept_scores import concept_table
+from hcbm.analysis.intervals import Estimate
+from hcbm.analysis.metrics import finite
+from hcbm.analysis.scores import Array
+from hcbm.data.attributes import shown
+from hcbm.data.dataset import Dataset, Split
+from hcbm.data.images import ImageFiles
+from hcbm.data.overlap import groups_of
+from hcbm.models.base import Output
+from hcbm.store.run import Run
+
+
+class Scored(NamedTuple):
+    """One run's output for the images of ``split``, which come from the test set of ``data``."""
+
+    run: Run
+    data: Dataset
+    split: Split
+    output: Output
+
+
+class Evaluation:
+    """``scores``, ``concepts`` and ``images`` are tables, and ``compare`` pairs it with another.
+
+    Attributes:
+        runs: The run that was scored, or one for each fold.
+        left_out: How many images were not scored, since the run was trained on them or on their
+            groups. None if it is too old to know.
+        notes: What was left out or lacking, in words.
+    """
+
+    def __init__(
+        self, parts: Sequence[Scored], left_out: int | None = 0, notes: Sequence[str] = ()
+    ) -> None:
+        if not all(finite(part.output).all() for part in parts):
+            raise ValueError("The model's outputs on these images are not all finite.")
+        self.parts, self.left_out, self.notes = list(parts), left_out, list(notes)
+        self.runs = [part.run for part in parts]
+        self.schema = self.runs[0].schema
+        self.targets = _joined(part.split.targets for part in parts)
+        self.outputs = _joined(part.output.target for part in parts)  # logits, or numbers
+        self.answers = self.outputs if self.schema.regression else self.outputs.argmax(axis=1)
+        self.groups = groups_of(*(part.split for part in parts))
+        self.folds = np.repeat(np.arange(len(parts)), [len(part.split) for part in parts])
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.groups):,} images"
+        if self.groups.max() + 1 < len(self.groups):
+            counts += f" in {self.groups.max() + 1:,} groups"
+        if len(self.runs) > 1:
+            counts += f", from {len(self.runs)} folds"
+        title = f"{self.runs[0].recipe.name} on {counts}, with 95% intervals:"
+        return "\n".join([title, self.scores.round(3).to_string(max_rows=30), *self.notes])
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """What lies behind each row of ``scores``."""
+        targets, answers, groups = self.targets, self.answers, self.groups
+        if self.schema.regression:
+            return {"rmse": scores.rmse(answers - targets, groups)}
+        names, right = self.schema.class_names, answers == targets
+        found = {
+            "accuracy": scores.share(right, True, groups),
+            "balanced_accuracy": scores.balanced_accuracy(answers, targets, groups),
+            "auc": scores.class_auc(self.outputs, targets, groups, self.folds),
+        }
+        for name in getattr(self.runs[0].recipe, "sensitivity", None) or ():
+            sought, named = targets == names.index(name), answers == names.index(name)
+            found["sensitivity"] = scores.share(named, sought, groups)
+            found["specificity"] = scores.share(~named, ~sought, groups)
+        for measure, labels in (("recall", targets), ("precision", answers)):
+            for number, name in enumerate(names):
+                found[f"{measure}: {name}"] = scores.share(right, labels == number, groups)
+        return found
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """A row a measure: its ``value``, and the ``low`` and ``high`` ends of its 95% interval."""
+        return _table(self.estimates)
+
+    @cached_property
+    def concepts(self) -> pd.DataFrame:
+        """A row a concept: how well it is read, beside what guessing and the class alone give."""
+        parts = [part for part in self.parts if part.output.concepts is not None]
+        logits = [part.output.concepts for part in parts if part.output.concepts is not None]
+        if not parts:
+            return concept_table([], *[self.groups] * 6)
+        # Each fold has its own units for a concept that is a number.
+        said = [shown(part.run.schema, own) for part, own in zip(parts, logits, strict=True)]
+        labels = _joined(part.split.concepts for part in parts)
+        classes = None if self.schema.regression else self.targets
+        return concept_table(
+            self.schema.concepts, _joined(logits), _joined(said), labels, classes, self.groups,
+            self.folds,
+        )  # fmt: skip
+
+    @cached_property
+    def images(self) -> pd.DataFrame:
+        """A row an image: ``file``, ``group``, ``fold``, ``target``, ``prediction``, and each
+        class's probability. The folds count from 0."""
+        files: list[str | None] = []
+        groups: list[str | None] = []
+        for part in self.parts:
+            pixels, blanks = part.split.pixels, [None] * len(part.split)
+            files += map(str, pixels.paths) if isinstance(pixels, ImageFiles) else blanks
+            groups += part.split.groups or blanks
+        table = pd.DataFrame({"file": files, "group": groups, "fold": self.folds})
+        if self.schema.regression:
+            return table.assign(target=self.targets, prediction=self.answers)
+        names = np.array(self.schema.class_names)
+        table = table.assign(target=names[self.targets], prediction=names[self.answers])
+        columns = [f"class: {name}" if name in table else name for name in self.schema.class_names]
+        chances = _joined(part.output.target.softmax(dim=1) for part in self.parts)
+        return table.join(pd.DataFrame(chances, columns=columns))
+
+    def compare(self, other: "Evaluation") -> pd.DataFrame:
+        """Its ``scores`` minus those of another on the same images, with paired intervals."""
+        mine, theirs = self._contents(), other._contents()
+        if sorted(mine) != sorted(theirs):
+            raise ValueError(
+                f"To be compared in pairs, both must score the same images and labels. These have "
+                f"{len(mine):,} and {len(theirs):,}, with {len({*mine} & {*theirs}):,} in common."
+            )
+        group = dict(zip(mine, self.groups, strict=True))
+        regrouped = Evaluation(other.parts)
+        regrouped.groups = np.array([group[image] for image in theirs])
+        both = [name for name in self.estimates if name in regrouped.estimates]
+        return _table({name: self.estimates[name] - regrouped.estimates[name] for name in both})
+
+    def _contents(self) -> list[tuple[str, str]]:
+        """Each image's hash, without the marks that follow it, and its label."""
+        digests = [digest[:64] for part in self.parts for digest in part.split.digests()]
+        return list(zip(digests, self.images["target"].astype(str).str.casefold(), strict=True))
+
+
+def _table(estimates: Mapping[str, Estimate]) -> pd.DataFrame:
+    rows = [estimate.interval() for estimate in estimates.values()]
+    index = pd.Index([*estimates], name="measure")
+    return pd.DataFrame([tuple(row) for row in rows], index, ["value", "low", "high"], float)
+
+
+def _joined(parts: Iterable[Tensor]) -> Array:
+    return torch.cat([*parts]).numpy()
