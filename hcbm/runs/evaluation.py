@@ -12,7 +12,6 @@ from torch import Tensor
 from hcbm.analysis import scores
 from hcbm.analysis.concept_scores import concept_table
 from hcbm.analysis.intervals import Estimate
-from hcbm.analysis.metrics import finite
 from hcbm.analysis.scores import Array
 from hcbm.data.attributes import shown
 from hcbm.data.dataset import Dataset, Split
@@ -20,6 +19,7 @@ from hcbm.data.images import ImageFiles
 from hcbm.data.overlap import groups_of
 from hcbm.models.base import Output
 from hcbm.store.run import Run
+from hcbm.support.arrays import finite
 
 
 class Scored(NamedTuple):
@@ -44,7 +44,7 @@ class Evaluation:
     def __init__(
         self, parts: Sequence[Scored], left_out: int | None = 0, notes: Sequence[str] = ()
     ) -> None:
-        if not all(finite(part.output).all() for part in parts):
+        if not all(finite(*part.output).all() for part in parts):
             raise ValueError("The model's outputs on these images are not all finite.")
         self.parts, self.left_out, self.notes = list(parts), left_out, list(notes)
         self.runs = [part.run for part in parts]
