@@ -24,6 +24,7 @@ parts:
       - file: notebooks/regimes
       - file: notebooks/leakage
       - file: notebooks/saliency
+      - file: notebooks/shortcut
   - caption: Attacks
     chapters:
       - file: notebooks/attack
