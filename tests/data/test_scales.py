@@ -94,9 +94,9 @@ def test_a_run_keeps_its_scale_for_new_images_and_for_its_data(tmp_path, old):
     loaded = load(tmp_path, images)
     data = with_scale(loaded, EACH_ITS_OWN) if old else loaded
     run = hcbm.fit(data, hcbm.Recipe("cbm", epochs=1))
-    if old:
+    if old:  # as the first release wrote it
         record, _ = memory.read_with_format(run.path / "run.json", FORMAT)
-        del record["schema"]["scale"]
+        del record["schema"]["scale"], record["details"]["source"]["options"]["overlap"]
         memory.keep(run.path / "run.json", record, FORMAT)
     run, paths = hcbm.load_run(run.key), data.test.pixels.paths
     stored = run.predictions.target.softmax(1).amax(1).tolist()
