@@ -43,8 +43,11 @@ class Plan:
 
     def add(self, compute: Callable[..., pd.DataFrame], /, *arguments: Any, **labels: Any) -> None:
         """A step whose rows are ``compute(*arguments)``."""
-        labels["definition"] = _definition(compute, *arguments)
-        self.steps.append(_step(partial(compute, *arguments), labels))
+        definition, as_paper = _definition(compute, *arguments)
+        step = _step(partial(compute, *arguments), labels | {"definition": definition})
+        # A row of format 1 has no definition, and its defaults were the papers' settings.
+        fitting = [definition, *[None] * as_paper]
+        self.steps.append(replace(step, where={**step.where, "definition": fitting}))
 
     def sweep(
         self,
@@ -64,10 +67,10 @@ class Plan:
             some = {name: named[name] for name in names}
             made = _step(partial(_sweep_rows, data, some, sizes, seeds, measure), labels)
             where = {"model": names, "recipe": [*map(str, some.values())], "size": sizes}
-            where |= {"seed": seeds, "definition": [hashes[name] for name in names]}
+            where |= {"seed": seeds, "definition": [*(hashes[name] for name in names), None]}
             return replace(made, where={**made.where, **where})
 
-        hashes = {name: _definition(recipe) for name, recipe in named.items()}
+        hashes = {name: _definition(recipe)[0] for name, recipe in named.items()}
         runs = [
             replace(step([name], [n], [seed]), key=partial(self._key, data, named[name], n, seed))
             for name, n, seed in product(named, sizes, seeds)
@@ -132,10 +135,11 @@ def experiment(
 
 
 def chapters_by_table() -> dict[str, list[Path]]:
-    pattern, found = re.compile(r"""^@hcbm\.experiment\(\s*["']([^"']+)""", re.MULTILINE), {}
+    pattern = re.compile(r"""^@hcbm\.experiment\(\s*["']([^"']+)""", re.MULTILINE)
+    found: dict[str, list[Path]] = {}
     for script in sorted((book_root() / "notebooks").glob("*.py")):
         for name in pattern.findall(script.read_text("utf-8")):
-            found[name] = [*found.get(name, []), script]
+            found.setdefault(name, []).append(script)
     return found
 
 
@@ -165,21 +169,22 @@ def definitions(script: Path) -> dict[str, Any]:
     return names
 
 
-def _definition(*values: Any) -> str:
-    """A hash of the recipes and the user's models that these values hold or name.
+def _definition(*values: Any) -> tuple[str, bool]:
+    """A hash of the recipes and models that these values hold or name, and if all are the papers'.
 
-    Unlike a key, it is the same on every processor.
+    Unlike a key, the hash is the same on every processor.
     """
-    found, seen = set(), list(values)
+    found, seen, as_paper = set(), list(values), True
     chapter = {"__main__", getattr(values[0], "__module__", None)}  # whose functions are followed
     for value in seen:  # which grows
         if isinstance(value, Recipe):
             found.add(str(value))
+            as_paper &= str(value).startswith(f"{value.name}.paper")
         elif isinstance(value, nn.Module) or (isinstance(value, type) and issubclass(value, Model)):
             found.add(str(code_of(value).hash))
         if not isinstance(value, FunctionType) or value.__module__ in chapter:
             seen += [part for part in _parts(value) if not any(part is known for known in seen)]
-    return digest(sorted(found))[:10]
+    return digest(sorted(found))[:10], as_paper
 
 
 def _parts(value: Any) -> Iterable[Any]:
@@ -218,7 +223,7 @@ def _sweep_rows(
     for name, key in zip(table["model"], table["key"], strict=True):
         run = load_run(key, recipes[name])
         recipe, row = run.recipe.to_json(), {"hardware": run.details["environment"]["hardware"]}
-        row |= {"bottleneck": recipe["bottleneck"], "definition": _definition(recipes[name])}
+        row |= {"bottleneck": recipe["bottleneck"], "definition": _definition(recipes[name])[0]}
         if recipe["backbone"]:
             file = f" with {Path(recipe['weights']).name}" if recipe["weights"] else ""
             row["backbone"] = recipe["backbone"] + file

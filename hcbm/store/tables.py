@@ -53,9 +53,9 @@ def recorded(name: str, folder: str | Path | None = None) -> Results:
     check_format(f"{name}.csv", about["format"], FORMAT)
     texts = dict.fromkeys(["size", "key", "commit", "definition"], str)
     rows = pd.read_csv(folder / f"{name}.csv", dtype=texts)
-    column = "given" if name.startswith("bench") and "given" in rows else "recipe"
-    if about["format"] == 1 and column in rows:  # a bare name then meant the papers' settings
-        rows[column] = rows[column].str.replace(r"^(\w+)(?=\(|$)", r"\1.paper", regex=True)
+    named = "given" if name.startswith("bench") and "given" in rows else "recipe"
+    if about["format"] == 1 and named in rows:  # a bare name then meant the papers' settings
+        rows[named] = rows[named].str.replace(r"^(\w+)(?=\(|$)", r"\1.paper", regex=True)
     if "size" in rows:
         rows["size"] = [int(size) if size.isdecimal() else size for size in rows["size"]]
     for column in rows.select_dtypes(exclude=["number", "bool"]):
@@ -69,10 +69,10 @@ def default_folder() -> Path:
 
 
 def matching(table: pd.DataFrame, where: Mapping[str, Collection[Any]]) -> "pd.Series[bool]":
-    """The rows with one of these values in each column. Not every row names its recipe."""
+    """The rows with one of these values in each column. None is a blank, as any recipe may be."""
     found = np.ones(len(table), bool)
     for name, values in where.items():
         cells = table[name].to_numpy(object) if name in table else np.full(len(table), None)
         fits = np.isin(cells, np.array([*values], object))
-        found &= fits | pd.isna(cells) if name in ("recipe", "definition") else fits
-    return pd.Series(found, table.index)
+        found &= fits | pd.isna(cells) if name == "recipe" or None in values else fits
+    return pd.Series(found, table.index, dtype=bool)

@@ -159,6 +159,16 @@ def test_the_rows_of_an_edited_model_are_refused_on_any_processor(way, tmp_path)
     assert path.read_bytes() == before
 
 
+def test_rows_without_a_recipe_are_not_mixed_with_those_of_newer_defaults(tmp_path):
+    def using(recipe):
+        return lambda plan: plan.add(lambda _: pd.DataFrame({"key": ["a"]}), recipe)
+
+    rewrite(recorded_to(tmp_path, using(hcbm.Recipe.paper("cbm"))), definition="")
+    recorded_to(tmp_path, using(hcbm.Recipe.paper("cbm")))
+    with pytest.raises(ValueError, match="1 rows from other data or settings"):
+        recorded_to(tmp_path, using(hcbm.Recipe("cbm")))
+
+
 def test_a_row_that_has_only_its_key_is_held_to_that(tmp_path):
     def using(model):
         return lambda plan: plan.sweep(few_shapes(), hcbm.Recipe(model, epochs=1), 2, 0)
