@@ -20,25 +20,24 @@ MARGIN = 0.1  # the most of a view's height or width that each of its margins ta
 
 
 def augment(images: Tensor, draws: Tensor, flips: bool | str, shift: int) -> Tensor:
-    """Move and mirror each square image of bytes (... x 3 x H x W) as its random draw says."""
+    """Move and mirror each square image of bytes (N x 3 x H x W) as its random draw says."""
     pixels, bits = images.movedim(-3, -1), SYMMETRY_BITS[flips]
-    square = pixels.shape == (*draws.shape, pixels.shape[-2], pixels.shape[-2], 3)
+    square = pixels.shape == (len(draws), pixels.shape[-2], pixels.shape[-2], 3)
     if dispatch.enabled() and images.is_cpu and images.dtype == torch.uint8 and square:
         from hcbm.kernels.cpu.moves import move  # Numba is slow to load
 
         moved = torch.empty(pixels.shape, dtype=torch.uint8)
-        source, target = (x.contiguous().flatten(0, -4).numpy() for x in (pixels, moved))
-        move(source, draws.flatten().numpy(), bits, shift, GREY, target)
+        move(pixels.contiguous().numpy(), draws.numpy(), bits, shift, GREY, moved.numpy())
         return moved.movedim(-1, -3)
     side, moves = images.shape[-1], 2 * shift + 1
-    padded = F.pad(pixels.flatten(0, -4), (0, 0, *[shift] * 4), value=GREY)
+    padded = F.pad(pixels, (0, 0, *[shift] * 4), value=GREY)
     views = []
-    for image, draw in zip(padded, draws.flatten().tolist(), strict=True):
+    for image, draw in zip(padded, draws.tolist(), strict=True):
         top, left = divmod(draw // 8 % moves**2, moves)
         view = image[top : top + side, left : left + side]
         view = view.flip([axis for axis in (0, 1) if (draw & bits) >> axis & 1])
         views.append(view.transpose(0, 1) if draw & bits & 4 else view)
-    return torch.stack(views).unflatten(0, draws.shape).movedim(-1, -3)
+    return torch.stack(views).movedim(-1, -3)
 
 
 @dataclass(frozen=True)

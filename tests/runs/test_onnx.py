@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -66,6 +68,19 @@ def test_a_model_its_export_and_predict_see_one_picture(tall, recipe, tmp_path):
     assert json.loads(about["class_names"]) == tall.class_names
     assert json.loads(about["concept_names"]) == tall.concept_names
     assert b"site-packages" not in file.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_file_of_either_format_is_known_as_ours_and_replaced(tmp_path):
+    file = shutil.copy(Path(__file__).parents[1] / "samples" / "onnx-v1" / "model.onnx", tmp_path)
+    features, labels = torch.rand(3, 6, 2), torch.arange(6) % 2
+    data = hcbm.from_tensors(*((split, labels, labels[:, None]) for split in features))
+    run = hcbm.fit(data, Recipe("cbm", epochs=1))
+    for version in ("1", "2"):
+        session = onnxruntime.InferenceSession(file)
+        assert session.get_modelmeta().custom_metadata_map["format"] == version
+        assert session.run(["target"], {"features": features[0].numpy()})[0].shape == (6, 2)
+        hcbm.export(run, file)
 
 
 def test_a_model_that_is_too_large_is_refused_before_any_work(tall, tmp_path, monkeypatch):
