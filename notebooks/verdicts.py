@@ -723,10 +723,10 @@ def on_the_use_of_concepts():
         "§3 and Figure 1",
         Setting("the CBMs of Koh et al., whose figure it quotes", STAND_IN, f"CUB with {FROZEN}"),
         "Its fall in error when every concept is corrected, minus a rival's, in points. The "
-        "paper's rivals, joint and sequential, take logits, and we use the better one. Both have "
-        "a handicap: correcting a rare concept to *yes* can give the head a logit that still means "
-        "*no*. So we add a joint CBM on probabilities, which has no such handicap. "
-        "We have no such sequential CBM.",
+        "paper's rivals, joint and sequential, take logits, and we use the better one. No logit "
+        "means *certainly yes*, so the size of their corrections is a choice, and for rare "
+        "concepts [ours departs](../book/method.md) from that of Koh et al. So we add a joint CBM "
+        "on probabilities, which needs no such choice. We have no such sequential CBM.",
         by_data(runs, partial(extra_fall, ["joint", "sequential"]), ", against logits", above=0)
         + by_data(runs, partial(extra_fall, ["cbm"]), ", against probabilities", above=0),
         see=[Place("leakage", "Correcting concepts", both_tables("reliance"))],
