@@ -15,11 +15,13 @@ import psutil
 HERE = str(Path(__file__).resolve().parents[1])
 SWEEP = """
 import json, sys, hcbm
-per_class, classes, size, seeds, epochs, lockstep = json.loads(sys.argv[1])
+from hcbm.models.architectures import CBMRes
+class Mine(CBMRes): pass
+per_class, classes, size, seeds, epochs, lockstep, own = json.loads(sys.argv[1])
 data = hcbm.concept_shapes(classes, per_class=per_class)
-recipe = hcbm.Recipe("cbm_res", epochs=epochs)
+recipe = hcbm.Recipe(Mine if own else "cbm_res", epochs=epochs)
 table = hcbm.sweep(data, recipe, size, seeds, device="cpu", lockstep=lockstep)
-print(json.dumps({"accuracy": list(table["accuracy"])}))
+print(json.dumps({"accuracy": list(table["accuracy"]), "run": table["seconds"].mean()}))
 """
 
 
@@ -50,7 +52,9 @@ def measure_sweep(
     per_class: int = 1000,
     classes: int = 10,
     lockstep: int = 1,
+    own: bool = False,
     **environment: str,
 ) -> dict[str, Any]:
-    settings = json.dumps([per_class, classes, size, seeds, epochs, lockstep])
+    """With ``own``, the model is a user's subclass of the built-in one."""
+    settings = json.dumps([per_class, classes, size, seeds, epochs, lockstep, own])
     return measure("-c", SWEEP, settings, **environment)

@@ -7,7 +7,9 @@ import argparse
 import statistics
 import tempfile
 import timeit
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from measure import measure, measure_sweep
@@ -28,6 +30,16 @@ def peak_flops() -> float:
     return cores() * 2 * 1536**3 / min(timeit.repeat(lambda: a @ a, number=1, repeat=20))
 
 
+def plain_loop(seeds: int, epochs: int, timed_seeds: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        export(hcbm.concept_shapes(), Path(folder))
+        script = str(Path(__file__).with_name("plain_loop.py"))
+        result = measure(script, folder, str(timed_seeds), str(epochs))
+    result["run"] = result["training"] / timed_seeds
+    result["seconds"] += result["run"] * (seeds - timed_seeds)
+    return result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=8)
@@ -36,30 +48,40 @@ def main() -> None:
         "--plain-seeds", type=int, default=1,
         help="seeds that the plain loop trains; its time is scaled up to --seeds (default 1)",
     )  # fmt: skip
+    parser.add_argument("--beside", type=Path, help="another checkout, to time in the same run")
+    parser.add_argument("--skip", nargs="+", default=[], choices=["plain", "stock", "lockstep"])
     args = parser.parse_args()
-    measure_sweep(size=10, seeds=1, epochs=1, per_class=20)  # compiles the kernels, if need be
+    if args.beside and not (args.beside / "hcbm").is_dir():
+        parser.error(f"{args.beside} has no folder hcbm.")
+    checkouts: dict[str, Any] = {"": {}}
+    if args.beside:
+        checkouts[", in the other checkout"] = {"PYTHONPATH": str(args.beside.resolve())}
 
-    with tempfile.TemporaryDirectory() as folder:
-        export(hcbm.concept_shapes(), Path(folder))
-        script = str(Path(__file__).with_name("plain_loop.py"))
-        plain = measure(script, folder, str(args.plain_seeds), str(args.epochs))
-    plain["seconds"] += plain["training"] * (args.seeds / args.plain_seeds - 1)
-    sweep = {"seeds": args.seeds, "epochs": args.epochs}
-    results = {
-        f"Plain loop ({args.plain_seeds} of {args.seeds} seeds timed)": plain,
-        "Tuned stock PyTorch (`HCBM_KERNELS=off`)": measure_sweep(**sweep, HCBM_KERNELS="off"),
-        "`hcbm.sweep`": measure_sweep(**sweep),
-        "`hcbm.sweep` with `lockstep=4`": measure_sweep(**sweep, lockstep=4),
-    }
+    results, sweep = {}, partial(measure_sweep, seeds=args.seeds, epochs=args.epochs)
+    for where, checkout in checkouts.items():
+        measure_sweep(size=10, seeds=1, epochs=1, per_class=20, **checkout)  # compiles, if need be
+        results[f"`hcbm.sweep`{where}"] = sweep(**checkout)
+        results[f"The same model as a user's subclass{where}"] = sweep(own=True, **checkout)
+    if "lockstep" not in args.skip:
+        results["`hcbm.sweep` with `lockstep=4`"] = sweep(lockstep=4)
+    if "stock" not in args.skip:
+        results["Tuned stock PyTorch"] = sweep(HCBM_KERNELS="off")
+    if "plain" not in args.skip:
+        results["The plain loop"] = plain_loop(args.seeds, args.epochs, args.plain_seeds)
 
-    peak = peak_flops()
+    peak, ours = peak_flops(), results["`hcbm.sweep`"]
     work = args.seeds * (args.epochs * (2500 * FORWARD + 1500 * BACKWARD) + 2000 * FORWARD)
     print(f"\n{hardware(torch.device('cpu'))}, {cores()} cores, peak {peak / 1e9:.0f} GFLOP/s\n")
-    print("| | Seconds | Speed-up | Share of peak | Mean accuracy |\n| --- |" + " ---: |" * 4)
+    print(
+        "| Way | Seconds | Times as long | One run, without start-up | Share of peak | Accuracy |"
+    )
+    print("| --- |" + " ---: |" * 5)
     for name, result in results.items():
         seconds, accuracy = result["seconds"], statistics.mean(result["accuracy"])
-        ratio, share = plain["seconds"] / seconds, work / seconds / peak
-        print(f"| {name} | {seconds:.0f} | {ratio:.1f}× | {share:.0%} | {accuracy:.1%} |")
+        ratios = " | ".join(f"{result[time] / ours[time]:.2f}" for time in ("seconds", "run"))
+        print(
+            f"| {name} | {seconds:.0f} | {ratios} | {work / seconds / peak:.0%} | {accuracy:.1%} |"
+        )
 
 
 if __name__ == "__main__":

@@ -39,6 +39,8 @@ def lock_step(steps: Sequence[Step], trials: Sequence[Batch]) -> LockStep | None
     keeps_statistics = len(model.state_dict()) > len([*model.named_parameters("", True, False)])
     if keeps_statistics or not _usual(model, trials[0]):
         return None
+    for step in steps:
+        step.model.train()
     try:
         with rewound(steps):
             losses = (together := LockStep(steps)).backward(trials)

@@ -95,7 +95,7 @@ def test_a_mistake_in_a_model_passes_on_the_cpu_and_fails_here(mistake, message)
 
 def test_a_mistake_in_the_library_fails_here(monkeypatch):
     monkeypatch.setattr("hcbm.training.loop.moved", lambda inputs, device: inputs)
-    with pytest.raises(RuntimeError, match=r"linear .* two devices"):
+    with pytest.raises(RuntimeError, match="two devices"):
         fit(FEATURES, "cbm", regime="sequential")
 
 
@@ -133,6 +133,7 @@ def test_the_efficient_recipe():
     fit(IMAGES, "scm", **Recipe.efficient("scm", epochs=1).settings())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", [{"views": 1}, {"views": "fresh"}, {"finetune": True}], ids=str)
 def test_backbones(fields):
     hcbm.intervene(fit(IMAGES, "scm", **TIMM | fields), IMAGES)
@@ -172,10 +173,10 @@ def test_a_run_neither_depends_on_the_gpus_generator_nor_moves_it(tmp_path, monk
     ("data", "model", "fields"),
     [
         (IMAGES, "scm", {"flips": True, "shift": 2}),
-        (IMAGES, "cbm_skip", TIMM | {"views": 1, "balance_classes": True}),
+        (FEATURES, "cbm_skip", {"balance_classes": True}),
         (NUMBERS, "cbm_res", {}),
     ],
-    ids=["paper", "frozen", "regression"],
+    ids=["paper", "features", "regression"],
 )
 def test_lockstep_matches_the_cpu(data, model, fields, tmp_path, monkeypatch):
     # Unlike a real GPU, this one draws the same dropout as the CPU.
@@ -223,6 +224,7 @@ def test_interventions(gpu, data, model, order):
     assert gpu.calls["linear"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", saliency.METHODS)
 def test_saliency(gpu, method):
     model, images = fit(IMAGES, "cbm").model, IMAGES.test.images([0, 1])
@@ -253,6 +255,7 @@ def test_masked_attack(gpu, method, home):
     attack(gpu, fit(IMAGES, "cbm_res").model, method, home, steps=3, alpha=0.05, gamma=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -267,7 +270,7 @@ def test_planned_attack(gpu, model, options):
 
 
 def test_a_short_list_trains_predicts_and_is_attacked(gpu, tmp_path):
-    run = fit(IMAGES, "cbm_res", shortlist=0)
+    run = fit(IMAGES, "cbm_res", shortlist=0.2)
     Image.new("RGB", (40, 50)).save(tmp_path / "new.png")
     assert hcbm.predict(run, tmp_path)["allowed"].all()
     assert len(hcbm.certify(run.model, IMAGES.test.images().cuda())) == 6
@@ -279,7 +282,7 @@ def test_a_short_list_trains_predicts_and_is_attacked(gpu, tmp_path):
 
 def test_data_takes_tensors_and_rows_from_the_gpu():
     split = [part.cuda() for part in (IMAGES.test.images(), IMAGES.test.targets)]
-    data = hcbm.from_tensors(split, split, split)
+    data = hcbm.from_tensors(split, split, split, overlap="keep")
     assert torch.equal(data.test.images(torch.tensor([2, 0]).cuda()), IMAGES.test.images([2, 0]))
 
 

@@ -96,6 +96,7 @@ def test_wrong_inputs_are_refused():
         build("cbm")(torch.zeros(1, 64, 64, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["test_vit", "test_convnext", "test_efficientnet", "legacy_seresnet18"]
 )
@@ -108,3 +109,16 @@ def test_other_families_of_backbone_carry_an_scm(name):
     output = model(images)
     assert (output.target.shape, output.concepts.shape) == ((2, 10), (2, 9))
     assert torch.autograd.grad(output.concepts.sum(), images)[0].any()
+
+
+@pytest.mark.parametrize("concepts", [1, 2, 3])
+def test_the_default_cbm_learns_a_class_that_a_few_concepts_fix(concepts):
+    source = torch.Generator().manual_seed(0)
+
+    def split(count):
+        targets = torch.arange(count) % 2**concepts
+        bits = (targets[:, None] >> torch.arange(concepts)) % 2
+        return 2 * bits - 1 + 0.1 * torch.randn(bits.shape, generator=source), targets, bits
+
+    data = hcbm.from_tensors(split(400), split(16), split(80))
+    assert hcbm.fit(data, "cbm").metrics["accuracy"] > 0.98

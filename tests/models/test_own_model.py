@@ -191,7 +191,9 @@ def test_it_learns_a_number_in_the_targets_own_units(model, lockstep):
     features = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
     split = features, 500 + 100 * features[:, 0], (features > 0).float()
     data = hcbm.from_tensors(split, split, split, overlap="keep")
-    table = hcbm.sweep(data, Recipe(model, epochs=8, lr=0.02, batch_size=32), seeds=2, lockstep=lockstep)
+    table = hcbm.sweep(
+        data, Recipe(model, epochs=8, lr=0.02, batch_size=32), seeds=2, lockstep=lockstep
+    )
     assert table["rmse"].max() < 25
     run = hcbm.load_run(table["key"][0], model)
     assert hcbm.intervene(run, data)["error"][0] == pytest.approx(run.metrics["rmse"], abs=1e-2)
