@@ -19,6 +19,10 @@ Column = NDArray[Any]
 
 def sis(evidence: Evidence) -> float:
     """The share of test images whose class stays when their side channel is the training mean."""
+    return same_without_side(evidence).double().mean().item()
+
+
+def same_without_side(evidence: Evidence) -> Tensor:
     concept_model(evidence.model, "SIS", classes=True)
     test, sides = evidence.test, evidence.train.side
     mean = (
@@ -27,7 +31,7 @@ def sis(evidence: Evidence) -> float:
         else sides.mean(dim=0).expand(len(test.logits), *sides.shape[1:]).contiguous()
     )
     own, without = (evidence.decide(test.logits, side).argmax(dim=1) for side in (test.side, mean))
-    return (own == without).double().mean().item()
+    return own == without
 
 
 def carried(evidence: Evidence) -> Tensor:
