@@ -9,12 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hcbm.data.schema import Attribute as Attribute
 from hcbm.data.schema import Schema
-
-
-def attributes(schema: Schema) -> list[Attribute]:
-    return schema.attributes
 
 
 def in_words(value: Any) -> str:

@@ -9,8 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from hcbm.data.images import ImageFiles, resize
-from hcbm.data.levels import Scale
+from hcbm.data.pixels import Files, Scale, resize
 from hcbm.support.checks import whole
 from hcbm.support.files import digest, tensor_digest
 
@@ -53,7 +52,7 @@ class Stretched(Tensor):
 class Split:
     """The images of one split, with their targets (N) and concepts (N x k, NaN where missing)."""
 
-    pixels: Tensor | ImageFiles  # N x H x W x 3 bytes, files to read, or N x d ready features
+    pixels: Tensor | Files  # N x H x W x 3 bytes, files to read, or N x d ready features
     targets: Tensor
     concepts: Tensor
     regions: Regions | None = None
@@ -83,7 +82,7 @@ class Split:
             return self.pixels[numbers].permute(0, 3, 1, 2) / 255
         backbone, pixels = getattr(getattr(size, "model", size), "backbone", None), self.pixels
         if backbone is not None:
-            if isinstance(pixels, ImageFiles):
+            if not isinstance(pixels, Tensor):
                 pixels = pixels.take(numbers).scaled(size.schema.scale)
                 numbers = torch.arange(len(pixels))
             images = [backbone.view(pixels[row]) for row in numbers.tolist()]
@@ -114,13 +113,13 @@ class Split:
     def digests(self, rows: Rows = slice(None)) -> list[str]:
         """A hash of each image's content."""
         numbers = self._numbers(rows).tolist()
-        if isinstance(self.pixels, ImageFiles):
+        if not isinstance(self.pixels, Tensor):
             return [self.pixels.digest(row) for row in numbers]
         return [hashlib.sha256(self.pixels[row].numpy().tobytes()).hexdigest() for row in numbers]
 
     def image_digest(self) -> str:
         """A hash of the images' content and order, and not of where they are kept."""
-        if isinstance(self.pixels, ImageFiles):
+        if not isinstance(self.pixels, Tensor):
             return digest(self.digests())
         return tensor_digest(self.pixels)
 
@@ -169,7 +168,7 @@ class Dataset:
     @property
     def scale(self) -> Scale:
         """The values that are black and white in its deep and float images, if it has any."""
-        return self.train.pixels.scale if isinstance(self.train.pixels, ImageFiles) else None
+        return None if isinstance(self.train.pixels, Tensor) else self.train.pixels.scale
 
     @property
     def splits(self) -> dict[str, Split]:

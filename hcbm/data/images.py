@@ -12,13 +12,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from hcbm.data.decoding import begins_as_image, decode
-from hcbm.data.levels import EACH_ITS_OWN, Scale, Span, as_bytes, misfit, span
+from hcbm.data.levels import Span, as_bytes, misfit, span
+from hcbm.data.pixels import EACH_ITS_OWN, THUMBNAIL, Scale, resize
 from hcbm.support.files import digest
 from hcbm.support.progress import progress
 
@@ -36,7 +36,6 @@ UNREAD_SUFFIX = re.compile(  # images that must be converted
 MAX_FILES_SEARCHED = 2_000_000
 PROBLEMS_SHOWN = 5
 SCAN_BATCH = 256
-THUMBNAIL = 16
 
 
 @dataclass(frozen=True)
@@ -118,11 +117,6 @@ def find_images(folder: Path, every: bool = False) -> list[Path]:
         if (searched := searched + len(files)) > MAX_FILES_SEARCHED:
             raise ValueError(f"{str(folder)!r} has too many files to search for images.")
     return sorted(found)
-
-
-def resize(image: Tensor, size: int, by: Image.Resampling = Image.Resampling.BILINEAR) -> Tensor:
-    """Scale H x W x 3 bytes to a square, keeping the whole picture."""
-    return torch.from_numpy(np.array(Image.fromarray(image.numpy()).resize((size, size), by)))
 
 
 def scan_images(paths: Sequence[Path], origins: Sequence[str] | None = None) -> ImageFiles:

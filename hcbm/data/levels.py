@@ -1,8 +1,4 @@
-"""Deep and float pictures as 256 levels.
-
-A *scale* holds the values that become black and white. ``None`` is that of a model which has seen
-only 8-bit images, and ``EACH_ITS_OWN`` that of the runs from before there were scales.
-"""
+"""Deep and float pictures as 256 levels."""
 
 from typing import Any
 
@@ -12,10 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hcbm.data.decoding import Picture
+from hcbm.data.pixels import EACH_ITS_OWN, Scale
 
 Span = tuple[float, float]
-Scale = tuple[float, ...] | None
-EACH_ITS_OWN: Scale = ()
 SIXTEEN_BITS = (0.0, 65_535.0)
 FILLS = (-9_999, -99_999, -32_767, -32_768)  # customary for "no data", and often not declared
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hcbm.data.images import THUMBNAIL, ImageFiles
+from hcbm.data.pixels import THUMBNAIL, Files
 
 NEIGHBOURS = 12
 TREES, LEAF = 3, 512  # each tree sorts the images into leaves, and only a leaf's are compared
@@ -30,9 +30,9 @@ class Likeness(NamedTuple):
     copies: Tensor  # pairs of row numbers, M x 2
 
 
-def thumbnails(pixels: Tensor | ImageFiles) -> Tensor:
+def thumbnails(pixels: Tensor | Files) -> Tensor:
     """N x 16 x 16 x 3 bytes."""
-    if isinstance(pixels, ImageFiles):
+    if not isinstance(pixels, Tensor):
         return pixels.thumbnails
     parts = (part.movedim(3, 1).float() for part in pixels.split(64))
     return torch.cat([F.adaptive_avg_pool2d(x, THUMBNAIL).byte().movedim(1, 3) for x in parts])

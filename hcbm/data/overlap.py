@@ -1,39 +1,17 @@
 """Keep the test set's copies and subjects out of the other splits."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
-from numpy.typing import ArrayLike, NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from hcbm.data.dataset import Dataset, Split
+from hcbm.data.dataset import Dataset
+from hcbm.data.groups import Numbers, groups_of, linked
 from hcbm.data.likeness import compare, thumbnails
 
-Numbers = NDArray[np.int64]
 TOGETHER = "Kept together:"  # begins a reader's note on what made its groups
 NOTABLE = 0.01  # of the training and validation images: to lose more draws a warning
-
-
-def numbered(names: Sequence[str]) -> Numbers:
-    """One number for the rows that have one name. A row with a blank has a number to itself."""
-    cells = np.asarray(names, dtype=object)
-    return np.where(cells == "", len(cells) + np.arange(len(cells)), pd.factorize(cells)[0])
-
-
-def linked(*keys: Numbers, pairs: ArrayLike = ()) -> Numbers:
-    """A number for each set of rows that shared keys, or pairs of rows, join together."""
-    total, edges = len(keys[0]), [np.asarray(pairs, dtype=np.int64).reshape(-1, 2).T]
-    for key in keys:
-        _, first, own = np.unique(key, return_index=True, return_inverse=True)
-        edges.append(np.stack([np.arange(total), first[own]]))
-    rows, others = np.concatenate(edges, axis=1)
-    graph = coo_array((np.ones(len(rows)), (rows, others)), shape=(total, total))
-    return connected_components(graph, directed=False)[1].astype(np.int64)
 
 
 def without_overlap(data: Dataset) -> Dataset:
@@ -68,13 +46,6 @@ def without_overlap(data: Dataset) -> Dataset:
     if sum(lost) > NOTABLE * (len(train) + len(val)):
         warnings.append(message + causes)
     return replace(data, **splits, notes=notes, warnings=warnings)
-
-
-def groups_of(*splits: Split) -> Numbers:
-    """A number for each image, which it shares with its group and with identical images."""
-    digests = [digest for split in splits for digest in split.digests()]
-    names = [name for split in splits for name in split.groups or [""] * len(split)]
-    return linked(numbered(digests), numbered(names))
 
 
 def inseparable(data: Dataset) -> Numbers:

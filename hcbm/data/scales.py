@@ -7,7 +7,7 @@ import numpy as np
 
 from hcbm.data.dataset import Dataset
 from hcbm.data.images import ImageFiles, refuse
-from hcbm.data.levels import Scale
+from hcbm.data.pixels import Scale
 
 MOST_STRETCH = 16  # of the scale, by a few images; past it the others would keep under 16 levels
 

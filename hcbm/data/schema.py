@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hcbm.data.dataset import Concept, Dataset
-from hcbm.data.levels import EACH_ITS_OWN, Scale
+from hcbm.data.pixels import EACH_ITS_OWN, Scale
 from hcbm.support.checks import number, one_of
 
 YES_NO = {"no": 0, "yes": 1, "false": 0, "true": 1, "absent": 0, "present": 1, "0": 0, "1": 1}

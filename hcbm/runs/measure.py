@@ -15,8 +15,8 @@ from hcbm.analysis.evidence import Cases, Evidence, concept_model
 from hcbm.analysis.interventions import intervention_curve
 from hcbm.analysis.leakage import carried, ctl, icl, sis
 from hcbm.data.dataset import Dataset
+from hcbm.data.groups import linked, numbered
 from hcbm.data.likeness import compare, thumbnails
-from hcbm.data.overlap import linked, numbered
 from hcbm.data.subsets import draw_subset
 from hcbm.models.backbone import OwnBackbone
 from hcbm.models.pretrained import PretrainedBackbone

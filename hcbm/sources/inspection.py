@@ -6,7 +6,6 @@ import pandas as pd
 import torch
 
 from hcbm.data.dataset import Dataset, Split
-from hcbm.data.images import ImageFiles
 
 COPIES_SHOWN = 10
 
@@ -47,7 +46,7 @@ def _aligned(title: str, rows: list[tuple[str, dict[str, Any]]]) -> list[str]:
 
 def _images(name: str, split: Split) -> pd.DataFrame:
     shown = [f"{name}[{row}]" for row in range(len(split))]
-    if isinstance(split.pixels, ImageFiles):
+    if not isinstance(split.pixels, torch.Tensor):
         shown = [f"{path.name} ({name})" for path in split.pixels.paths]
     columns = {"digest": split.digests(), "target": split.targets.tolist(), "shown": shown}
     return pd.DataFrame(columns).assign(split=name)
@@ -55,9 +54,9 @@ def _images(name: str, split: Split) -> pd.DataFrame:
 
 def _sizes(name: str, split: Split) -> tuple[str, dict[str, Any]]:
     pixels = split.pixels
-    if not isinstance(pixels, ImageFiles) and pixels.ndim == 2:
+    if isinstance(pixels, torch.Tensor) and pixels.ndim == 2:
         return name, {"images": f"{len(split):,}", "ready features": f"{pixels.shape[1]:,}"}
-    shapes = set(pixels.shapes) if isinstance(pixels, ImageFiles) else {pixels.shape[1:3]}
+    shapes = {pixels.shape[1:3]} if isinstance(pixels, torch.Tensor) else set(pixels.shapes)
     sizes = [f"{w} x {h}" for h, w in sorted(shapes, key=lambda s: (s[0] * s[1], s))]
     size = f"{len(sizes)} sizes, {sizes[0]} to {sizes[-1]}" if sizes[1:] else "".join(sizes)
     return name, {"images": f"{len(split):,}", "width x height": size}

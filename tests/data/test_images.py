@@ -14,7 +14,8 @@ import torch
 from PIL import Image, ImageOps
 
 import hcbm
-from hcbm.data.images import find_images, resize, scan_images
+from hcbm.data.images import find_images, scan_images
+from hcbm.data.pixels import resize
 
 LAYOUTS = Path(__file__).parents[1] / "samples" / "tiff-layouts"
 NOISE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from hcbm.data import likeness
+from hcbm.data.groups import linked, numbered
 from hcbm.data.likeness import compare, thumbnails
-from hcbm.data.overlap import linked, numbered
 from hcbm.sources.shapes.generate import concept_shapes
 
 

@@ -45,9 +45,8 @@ def read_cub(path: Path, *, classes: Classes = None, per_image: bool = False) ->
         files = scan_images([*members["path"]], [*members["origin"]])
         targets = torch.tensor([chosen.index(number) for number in members["species"]])
         regions = PartRegions(root, [*members.index], files.shapes, [c.name for c in concepts])
-        # A group an image: only identical files may change the split on which every paper reports.
         present = torch.from_numpy(labels[rows]).float()
-        splits.append(Split(files, targets, present, regions, groups=files.digests))
+        splits.append(Split(files, targets, present, regions))
     train, val, test = splits
     title = f"CUB ({len(chosen)} classes, {len(concepts)} concepts)"
     names = [species[number] for number in chosen]

@@ -8,7 +8,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from hcbm.data.overlap import Numbers
+from hcbm.data.groups import Numbers
 from hcbm.sources.tables.cells import fold, split_in, words
 from hcbm.sources.tables.roles import (
     FEWEST_SUBJECTS,

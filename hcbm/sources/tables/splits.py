@@ -10,8 +10,9 @@ import torch
 from scipy.cluster.hierarchy import DisjointSet
 
 from hcbm.data.dataset import SPLITS
+from hcbm.data.groups import Numbers, numbered
 from hcbm.data.images import ImageFiles, refuse
-from hcbm.data.overlap import TOGETHER, Numbers, numbered
+from hcbm.data.overlap import TOGETHER
 from hcbm.sources.tables import published
 from hcbm.sources.tables.cells import fold, split_name
 from hcbm.sources.tables.clues import column_clues, inner_paths, path_clues, without_split_folders

@@ -7,9 +7,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.stats import binom
 
+from hcbm.data.groups import Numbers, linked, numbered
 from hcbm.data.images import ImageFiles
 from hcbm.data.likeness import compare
-from hcbm.data.overlap import Numbers, linked, numbered
 from hcbm.sources.tables.clues import Clue, Trust
 
 # The pixels confirm a clue if neighbours share it at these odds against chance, and not by luck.
