@@ -17,36 +17,38 @@ from hcbm.analysis.intervals import over_seeds
 
 class Case(NamedTuple):
     patients: int
-    images: float = 1  # a patient, on average
+    images: int = 1  # a patient
     ill: float = 0.4  # the share of the patients
     recall: float = 0.75  # of each class
+    shared: float = 0.7  # of a score's variance is its patient's
+    uneven: bool = False  # some patients have far more images than the mean, and many have one
 
 
 CASES = {
     "50 images": Case(50),
     "250 images": Case(250),
-    "30 patients, 20 images each": Case(30, images=20),
-    "100 patients, 5 images each": Case(100, images=5),
+    "60 patients, 20 images each": Case(60, images=20),
+    "100 patients, 5 images on average": Case(100, images=5, uneven=True),
+    "30 patients, 20 images on average": Case(30, images=20, uneven=True),
     "200 images, 4% in one class": Case(200, ill=0.04),
     "100 images, 98% right": Case(100, recall=0.98),
     "100 images, 99.8% right": Case(100, recall=0.998),
-    "30 patients, 20 images each, 98% right": Case(30, images=20, recall=0.98),
+    "40 patients, 10 near-copies each, 93% right": Case(40, images=10, recall=0.93, shared=1),
 }
-SHARED = 0.7  # of a score's variance is its patient's
 GAIN = 0.2  # of a second model, in standard deviations; it shares most of the first one's noise
 SEEDS = 0.1  # the standard deviation of what a seed adds to a model's skill
 
 
 def trial(case: Case, rng: np.random.Generator) -> dict[str, bool]:
     """Whether each interval holds its truth, on one test set."""
-    sizes = rng.geometric(1 / case.images, case.patients)
+    sizes = rng.geometric(1 / case.images, case.patients) if case.uneven else case.images
     groups = np.repeat(np.arange(case.patients), sizes)
     ill = (np.arange(case.patients) < max(2, rng.binomial(case.patients, case.ill)))[groups]
     skill = ndtri(case.recall)
 
     def noise() -> np.ndarray:
-        own = rng.normal(size=len(groups)) * np.sqrt(1 - SHARED)
-        return own + rng.normal(size=case.patients)[groups] * np.sqrt(SHARED)
+        own = rng.normal(size=len(groups)) * np.sqrt(1 - case.shared)
+        return own + rng.normal(size=case.patients)[groups] * np.sqrt(case.shared)
 
     def measures(skill: float, noise: np.ndarray) -> dict:
         score = np.where(ill, skill, -skill) + noise

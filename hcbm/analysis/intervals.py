@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, gammaincinv, stdtrit
 
-TAIL = 0.025
-UNSEEN = 0.5  # of a group, which is added at the far end for each limit of an interval
+TAILS = (0.025, 0.975)
 
 
 class Interval(NamedTuple):
@@ -55,8 +54,8 @@ def recall_interval(recalls: ArrayLike, counts: Sequence[int]) -> Interval:
 class Estimate:
     """A score, with its jackknife: what it would be without each group of images in turn.
 
-    That alone gives no width at 100%, and too little with a rare class. So each limit also allows
-    for part of a group that was not seen, as Fay and Feuer's interval for weighted counts does.
+    That alone gives no width at 100%, and too little with a rare class. So an interval also allows
+    for a group or two that were not seen.
     """
 
     value: float
@@ -65,20 +64,17 @@ class Estimate:
     count: int  # of the images that it rests on
     kind: str = "share"  # between 0 and 1; or "rmse", or "difference"
 
+    @property
+    def variance(self) -> float:
+        return float(np.square(self.pulls).sum())
+
     def interval(self) -> Interval:
-        """Its 95% interval."""
-        if math.isnan(self.value) or not np.isfinite(self.pulls).all():  # as with only one group
-            whole = (0, 1) if self.kind == "share" and self.count else (math.nan, math.nan)
-            return Interval(self.value, *whole)
-        variance = float(np.square(self.pulls).sum())
-        if self.kind == "share":
-            low = _lower_limit(self.value, variance, self.grain)
-            return Interval(self.value, low, 1 - _lower_limit(1 - self.value, variance, self.grain))
-        if self.kind == "rmse":
-            return _root_interval(self.value, variance, self.grain)
-        quantile = stdtrit(len(self.pulls) - 1, 1 - TAIL)
-        half = float(quantile * math.sqrt(variance + self.grain**2))
-        return Interval(self.value, self.value - half, self.value + half)
+        """Its 95% interval. One group gives none."""
+        if math.isnan(self.value) or not np.isfinite(self.pulls).all() or len(self.pulls) < 2:
+            unknown = self.kind != "share" or math.isnan(self.value)
+            return Interval(self.value, *((math.nan, math.nan) if unknown else (0, 1)))
+        limits = {"share": _of_share, "rmse": _of_root, "difference": _of_difference}[self.kind]
+        return Interval(self.value, *map(float, limits(self)))
 
     def __sub__(self, other: Self) -> Self:
         """The difference in pairs, of two scores on the same images."""
@@ -108,23 +104,32 @@ def widened(estimate: Estimate, seeds: Interval) -> Interval:
     return Interval(seeds.mean, max(low, least), min(high, most))
 
 
-def _lower_limit(share: float, variance: float, grain: float) -> float:
-    """From the beta distribution that the share would have after some more misses."""
-    if share <= 0:
-        return 0.0
-    mean = share / (1 + UNSEEN * grain)
-    variance = (variance + UNSEEN * (grain * mean) ** 2) / (1 + UNSEEN * grain) ** 2
+def _of_share(share: Estimate) -> tuple[float, float]:
+    """As Jeffreys's: the beta distribution after half a group of hits and half one of misses."""
+    mean = (share.value + share.grain / 2) / (1 + share.grain)
+    variance = (share.variance + share.grain**2 / 2) / (1 + share.grain) ** 2
     size = max(mean * (1 - mean) / variance - 1, 1)
-    return float(betaincinv(mean * size, (1 - mean) * size, TAIL))
+    low, high = betaincinv(mean * size, (1 - mean) * size, TAILS)
+    return min(low, share.value), max(high, share.value)
 
 
-def _root_interval(root: float, variance: float, grain: float) -> Interval:
-    """From gamma distributions for the mean square. Its upper limit allows for one large error."""
-    if variance == 0:
-        return Interval(root, root, root)
+def _of_root(root: Estimate) -> tuple[float, float]:
+    """From gamma distributions for the mean square. The upper allows for one more large error."""
+    if root.variance == 0:
+        return root.value, root.value
+    more = np.array([0, root.grain])
+    mean, variance = (root.value + more) ** 2, 4 * root.value**2 * (root.variance + more**2)
+    low, high = np.sqrt(gammaincinv(mean**2 / variance, TAILS) * variance / mean)
+    return low, high
 
-    def limit(more: float, tail: float) -> float:
-        mean, spread = (root + more) ** 2, 4 * root**2 * (variance + more**2)
-        return math.sqrt(gammaincinv(mean**2 / spread, tail) * spread / mean)
 
-    return Interval(root, limit(0, TAIL), limit(grain, 1 - TAIL))
+def _of_difference(gap: Estimate) -> tuple[float, float]:
+    """As Bonett and Price's: with two more groups on which the sides differ.
+
+    They differ by as much as the others do; or, the fewer of those there are, by a whole grain.
+    """
+    usual = np.sum(gap.pulls**4) / (gap.variance or 1)
+    least = gap.grain**2 / (gap.grain + np.abs(gap.pulls).sum() or 1)
+    variance = gap.variance + 2 * max(usual, least**2)
+    half = stdtrit(len(gap.pulls) - 1, TAILS[1]) * math.sqrt(variance)
+    return gap.value - half, gap.value + half

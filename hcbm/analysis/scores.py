@@ -72,22 +72,6 @@ def rmse(errors: Array, groups: Array) -> Estimate:
     return Estimate(math.sqrt(mean), pulls, pulls.max(), int(known.sum()), "rmse")
 
 
-def measure(name: str, outputs: Array, targets: Array, groups: Array) -> Estimate:
-    """``accuracy``, ``balanced_accuracy`` or ``auc`` from logits, or ``rmse`` from predictions."""
-    if name == "rmse":
-        return rmse(outputs - targets, groups)
-    if name == "auc":
-        return class_auc(outputs, targets, groups)
-    if name == "accuracy":
-        return share(outputs.argmax(axis=1) == targets, True, groups)
-    return balanced_accuracy(outputs.argmax(axis=1), targets, groups)
-
-
-def worth(groups: Array, among: Array | None = None) -> float:
-    """How many independent images these are worth, if those of a group all fare alike."""
-    return 1 / _grain(np.bincount(groups, among))
-
-
 def _ratio(hits: Array, sizes: Array, total: float) -> tuple[float, Array]:
     """The ratio of two sums over groups, and by how much it falls without each group."""
     with np.errstate(all="ignore"):

@@ -1,12 +1,15 @@
 """Summaries of a sweep's table. Each uses every row or refuses, and never pools different runs."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
-from hcbm.analysis.intervals import Interval, t_interval
+from hcbm.analysis.held_out import image_term
+from hcbm.analysis.intervals import Interval, t_interval, widened
 from hcbm.support.checks import listed, one_of
 
 if TYPE_CHECKING:
@@ -23,7 +26,11 @@ def summarise(
     *,
     interval: str = "all",
 ) -> pd.DataFrame:
-    """The mean of a sweep's metric, and its 95% interval over seeds.
+    """The mean of a sweep's metric, and its 95% interval.
+
+    For a test accuracy, balanced accuracy, AUC or RMSE, the interval allows for the test images as
+    well as the seeds, unless ``interval`` is ``"seeds"``. The column ``interval`` says what each
+    covers: ``test images`` are the stored runs' own, and the ``test size`` stands in for those.
 
     There is a row for each data set, model, recipe and size, or for each value of the columns in
     ``by``. Rows with one seed count as one sample in the interval. Diverged runs are left out, with
@@ -32,19 +39,9 @@ def summarise(
     The default ``metric`` is accuracy, balanced accuracy for uneven classes, or RMSE.
     """
     metric, table = default_metric(table, metric), _each_row_once(table)
-    one_of("interval", interval, ("all", "seeds"))
     keys = _columns(table, by) if by else _usual_keys(table)
     _refuse_pooling(table, keys)
-    diverged = table.get("status", pd.Series("", table.index)) == "diverged"
-    if diverged.any():
-        message = f"{diverged.sum()} of {len(table)} rows diverged, and are left out of the means."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    rows = []
-    for values, group in table.groupby(keys, sort=False, dropna=False):
-        scored = group[~diverged[group.index]].dropna(subset=metric)
-        interval = _over_seeds(scored[metric].astype(float), scored.get("seed"))
-        rows.append((*values, *interval, len(scored), diverged[group.index].sum()))
-    return pd.DataFrame(rows, columns=[*keys, *Interval._fields, "runs", "diverged"])
+    return _summary(table, table[metric], keys, metric, [table], interval)
 
 
 def paired_difference(
@@ -59,26 +56,54 @@ def paired_difference(
 
     Each is a recipe, or a name from the table's ``model`` or ``recipe`` column. Runs with one seed
     share their training images, so pairing removes the luck of the draw. Every run needs its pair.
+    The test images are paired too, and ``interval`` is as for ``summarise``.
     """
     metric, table = default_metric(table, metric), _each_row_once(table)
     sides = [_runs_of(table, given) for given in (first, second)]
     by = ["data", "size"] if any(_varies(runs, "data") for runs in sides) else ["size"]
-    wanted = [*by, "seed", metric, "status"]
-    left, right = (runs.reindex(columns=wanted) for runs in sides)
-    pairs = left.merge(right, on=[*by, "seed"], how="left", indicator=True)
-    if not len(left) == len(right) == (pairs["_merge"] == "both").sum():
-        lone = pd.concat([left, right]).drop_duplicates([*by, "seed"], keep=False)
+    cell = [*by, "seed"]
+    lone = pd.concat([runs.reindex(columns=cell) for runs in sides]).drop_duplicates(keep=False)
+    if len(lone):
         raise ValueError(
             f"{len(lone)} runs of {first} or {second} have no pair, such as that at size "
             f"{lone['size'].iloc[0]} with seed {lone['seed'].iloc[0]}. Train them, or select the "
             "sizes and seeds that both have."
         )
-    lost = (pairs[["status_x", "status_y"]] == "diverged").any(axis=1)
-    gaps = pairs[[*by, "seed"]].assign(
-        difference=pairs[f"{metric}_x"] - pairs[f"{metric}_y"],
-        status=lost.map({True: "diverged", False: "complete"}),
+    gaps = sides[0].reindex(columns=cell).reset_index(drop=True)
+    left, right = (
+        gaps.merge(runs.reindex(columns=[*{*cell, *runs}]), how="left") for runs in sides
     )
-    return summarise(gaps, "difference", by, interval=interval)
+    gaps["status"] = np.where(_diverged(left) | _diverged(right), "diverged", "complete")
+    return _summary(gaps, left[metric] - right[metric], by, metric, [left, right], interval)
+
+
+def _summary(
+    table: pd.DataFrame,
+    values: "pd.Series[float]",
+    keys: list[str],
+    metric: str,
+    sides: Sequence[pd.DataFrame],
+    interval: str,
+) -> pd.DataFrame:
+    """``values`` are the metric of one side's runs, or that of the first minus the second's."""
+    one_of("interval", interval, ("all", "seeds"))
+    if (diverged := _diverged(table)).any():
+        message = f"{diverged.sum()} of {len(table)} rows diverged, and are left out of the means."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    rows = []
+    for names, group in table.groupby(keys, sort=False, dropna=False):
+        scored = group[(~diverged & values.notna())[group.index]]
+        found, covers = _over_seeds(values[scored.index].astype(float), scored.get("seed")), "seeds"
+        runs = [side.loc[scored.index] for side in sides]
+        if interval == "all" and len(scored) and (term := image_term(runs, metric)):
+            covers = term.source if math.isnan(found.low) else f"seeds and {term.source}"
+            found = widened(term.estimate, found)
+        rows.append((*names, *found, len(scored), diverged[group.index].sum(), covers))
+    return pd.DataFrame(rows, columns=[*keys, *Interval._fields, "runs", "diverged", "interval"])
+
+
+def _diverged(table: pd.DataFrame) -> "pd.Series[bool]":
+    return table.get("status", pd.Series("", table.index)) == "diverged"
 
 
 def best_on_validation(
@@ -99,7 +124,7 @@ def best_on_validation(
     _refuse_pooling(table, keys + rivals)
     _refuse_several(table, keys, "data")
     scores = table.reindex(columns=[score])[score]
-    finished = table.get("status", pd.Series("", table.index)) != "diverged"
+    finished = ~_diverged(table)
     seeds, winners = table.get("seed", table.index.to_series()).where(scores.notna()), []
     for _, group in table.groupby(keys, sort=False, dropna=False):
         each = [rows.index for _, rows in group.groupby(keys + rivals, sort=False, dropna=False)]

@@ -9,7 +9,9 @@ from typing import Any
 import pandas as pd
 import torch
 
+from hcbm.analysis.held_out import sizes_of
 from hcbm.data.dataset import Dataset
+from hcbm.data.overlap import groups_of
 from hcbm.data.schema import Schema
 from hcbm.store.run import Run
 from hcbm.store.saving import PlannedRun
@@ -92,6 +94,8 @@ def sweep(
         ``train_images``, ``val_images``, ``seconds``, and the ``key`` that ``load_run`` takes.
         ``data`` names the data set, and ``score`` the metric that suits it. ``setup`` is a hash of
         all that the key holds but the size and the seed, such as a model's code.
+        ``test_size`` is how many independent images the test set is worth, and ``even_test_size``
+        the same for a score in which every class counts alike.
 
     Raises:
         SweepError: After the other runs have finished, if any failed.
@@ -99,7 +103,7 @@ def sweep(
     named, size_list, seeds = named_recipes(recipes), listed("sizes", sizes), seed_list(seeds)
     whole("runs", len(named) * len(size_list) * len(seeds))
     with Runner(data, device, workers, scheduler, lockstep) as runner:
-        plans: dict[tuple[str, str], tuple[dict[str, str], PlannedRun]] = {}
+        plans: dict[tuple[str, str], tuple[dict[str, Any], PlannedRun]] = {}
         for (name, recipe), about in zip(named, _descriptions(named, runner), strict=True):
             for size, seed in product(size_list, seeds):
                 plan = runner.plan(recipe, size, seed)
@@ -124,13 +128,15 @@ def sweep(
 
 
 _DETAILS = (
-    "status", "recipe", "train_images", "val_images", "seconds", "data", "score", "setup", "key",
+    "status", "recipe", "train_images", "val_images", "test_size", "even_test_size", "seconds",
+    "data", "score", "setup", "key",
 )  # fmt: skip
 
 
-def _descriptions(named: list[tuple[str, Recipe]], runner: Runner) -> list[dict[str, str]]:
+def _descriptions(named: list[tuple[str, Recipe]], runner: Runner) -> list[dict[str, Any]]:
     """The columns that tell each recipe apart. Different ones that read alike get numbers."""
     data, kinds = runner.data, defaultdict[str, list[str]](list)
+    sizes = sizes_of(data.test.targets.numpy(), groups_of(data.test))
     setups = [runner.plan(recipe, None, 0).key[:8] for _, recipe in named]
     pairs = [(str(recipe), setup) for (_, recipe), setup in zip(named, setups, strict=True)]
     for text, setup in dict.fromkeys(pairs):
@@ -141,12 +147,13 @@ def _descriptions(named: list[tuple[str, Recipe]], runner: Runner) -> list[dict[
             "data": f"{data.name} #{runner.fingerprint[:6]}",
             "score": Schema.of(data).score,
             "setup": setup,
+            **sizes,
         }
         for text, setup in pairs
     ]
 
 
-def _row(name: str, about: dict[str, str], run: Run) -> dict[str, Any]:
+def _row(name: str, about: dict[str, Any], run: Run) -> dict[str, Any]:
     details = run.details | about | {"status": run.status, "key": run.key}
     row = {"model": name, "size": run.size or ALL, "seed": run.seed} | run.metrics
     return row | {column: details[column] for column in _DETAILS}
