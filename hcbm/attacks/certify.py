@@ -182,7 +182,7 @@ class Program:
 
 
 def head_layers(model: Model) -> list[Matrix] | None:
-    """The weights and biases of ``decide``, if it is linear, or linear, ReLU and linear.
+    """The head's weights and biases, with any threshold, if it is linear, or has one ReLU layer.
 
     It is read from the calls that ``decide`` makes, so that a proof is of the code as it is.
     """
@@ -199,6 +199,8 @@ def head_layers(model: Model) -> list[Matrix] | None:
             bias = rest[0].new_zeros(len(rest[0])) if rest[1] is None else rest[1]
             layers.append(torch.cat([rest[0], bias[:, None]], dim=1).detach().double().numpy())
         value = output
+    if model.class_shift is not None:
+        layers[-1][:, -1] += model.class_shift.numpy()
     return layers if result is value else None
 
 

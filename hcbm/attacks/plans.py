@@ -28,7 +28,7 @@ def plan(model: Model, logits: Tensor, goals: Tensor, aim: Aim) -> tuple[Tensor,
 
     def lead_at(place: Tensor) -> Tensor:
         values = model.bottleneck(side * size_at(place)).flatten(0, -2)
-        return aim.lead(model.decide(values, None).unflatten(0, goal.shape), goal, rows)
+        return aim.lead(model.conclude(values, None).unflatten(0, goal.shape), goal, rows)
 
     home = (((own - gap) / 2).tanh() if bounded else (own - gap) / span).clamp(min=0)
     scatter = torch.rand(len(GAPS), logits.shape[1], generator=torch.Generator().manual_seed(0))

@@ -213,6 +213,8 @@ def _recipes(args: Namespace) -> list[Recipe]:
     fields: dict[str, Any] = {
         name: text if name == "weights" else typed(text) for name, text in texts.items()
     }
+    if "sensitivity" in texts:  # YAML would read a class named yes or 01 as something else
+        fields["sensitivity"] = typed(_yaml(texts["sensitivity"], "sensitivity", yaml.BaseLoader))
     fields |= _given(args, "epochs", "backbone")
     fields = PAPER_SETTINGS | fields if args.paper else fields
     make: Callable[..., Recipe] = Recipe.efficient if args.efficient else Recipe

@@ -90,6 +90,8 @@ class Model(nn.Module):
             turns out to give none.
         reads: ``final``, the backbone's last features; ``stages``, also three of its earlier maps;
             or ``concepts``, the true concepts in place of an image.
+        gives_margins: True if ``read`` gives scores that are not log-odds. ``explain`` then
+            calibrates them for its confidences.
         ignores: Fields of ``Recipe`` that make no difference to it.
         accepts: For some fields of ``Recipe``, the only values that have a meaning for it. The
             first stands in for the field's default.
@@ -106,6 +108,7 @@ class Model(nn.Module):
     has_concepts: ClassVar[bool] = True
     has_side_channel: bool = True
     reads: ClassVar[str] = "final"
+    gives_margins: ClassVar[bool] = False
     ignores: ClassVar[tuple[str, ...]] = ()
     accepts: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     random_interventions: ClassVar[float] = 0.0
@@ -120,6 +123,8 @@ class Model(nn.Module):
         self.backbone: Backbone | None = None  # none while it trains on cached features
         self.bottleneck = Bottleneck(design.schema, design.bottleneck)
         self.shortlist: Any = None
+        self.class_shift: Tensor | None  # a recipe's threshold, which is added to the class logits
+        self.register_buffer("class_shift", None)
 
     def read(self, features: Features) -> Encoding:
         """From the backbone's features to concept logits and the side channel."""
@@ -176,8 +181,10 @@ class Model(nn.Module):
         return self.read(self.features_of(images))
 
     def conclude(self, concepts: Tensor | None, side: Tensor | None) -> Tensor:
-        """``decide``, with a standard score turned into the target's own units."""
+        """``decide``, with any threshold, or a standard score turned into the target's units."""
         target = self.decide(concepts, side)
+        if self.class_shift is not None:
+            return target + self.class_shift
         if not self.schema.regression or any(isinstance(m, Readout) for m in self.modules()):
             return target
         return self.schema.as_target(target if target.ndim > 1 else target[..., None])

@@ -21,6 +21,7 @@ class PCBM(Model):
 
     label = "PCBM"
     has_side_channel = False
+    gives_margins = True
     ignores = ("head_width", "concept_weight", "concept_decay", "balance_concepts")
     accepts: ClassVar[dict[str, Any]] = {"bottleneck": ("logit",), "regime": ("joint",)}
     rates: Tensor

@@ -13,7 +13,7 @@ from hcbm.data.schema import Schema
 from hcbm.models.losses import class_weights
 
 BARRED = 1e4  # taken from the score of a class outside the list, in an attack
-GAP = 200  # by which such a class trails in the output, so that its probability is 0
+GAP = 200  # by which such a class trails in the output, so that it is never the answer
 GRID = 256  # weights are multiples of 1/256, so their sums are exact in any order and batch
 STEPS, STEP_SIZE, BLENDS, FURTHEST = 300, 512, 16_384, 0.6
 REACHES = (0.0, *(2 ** (quarter / 4) for quarter in range(-12, 24)), 1e9)

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 
 from hcbm.analysis.evidence import concept_model
-from hcbm.data.attributes import in_words
+from hcbm.data.attributes import Attribute, in_words
 from hcbm.data.decoding import Picture, decode, from_array, from_pillow
 from hcbm.data.images import scan_images
 from hcbm.data.levels import Scale, as_bytes, misfit, span
@@ -28,6 +29,7 @@ from hcbm.store.run import Run, load_run
 from hcbm.support.checks import unit_images
 from hcbm.support.machine import full_precision
 from hcbm.training.assembly import threads_for
+from hcbm.training.calibration import Calibration
 
 CLASSES_SHOWN = 5
 
@@ -37,12 +39,13 @@ class Explanation:
     """What a model says of one image, after any corrections."""
 
     prediction: str | float
-    probabilities: "pd.Series[float]"  # empty for regression
+    probabilities: "pd.Series[float]"  # empty for regression, and NaN where ``note`` says why
     concepts: pd.DataFrame
     concept_share: float
     allowed: list[str] | None = None  # the short list, if the model has one
     before: "Explanation | None" = None
     pixels: Tensor | None = field(default=None, repr=False)
+    note: str = ""
 
     def __str__(self) -> str:
         return "\n".join([*self._sentences(), "", self._table().to_string(index=False)])
@@ -61,6 +64,8 @@ class Explanation:
         sentences = [f"Prediction: {self._answer()}"]
         if self.before is not None:
             sentences.append(f"Before the corrections: {self.before._answer()}")
+        if self.note:
+            sentences.append(self.note)
         if self.allowed is not None and len(self.allowed) == 1:
             sentences.append(
                 "The concepts shown allow only this class, whatever else is in the image."
@@ -77,10 +82,13 @@ class Explanation:
     def _answer(self) -> str:
         if self.probabilities.empty:
             return f"{self.prediction:.4g}"
-        likeliest = self.probabilities.nlargest(CLASSES_SHOWN)
-        likely = likeliest[likeliest >= min(0.005, likeliest.iloc[0])]
-        first, *rest = (f"{name} ({p:.1%})" for name, p in likely.items())
-        return first + (f", then {', '.join(rest)}" if rest else "")
+        if self.probabilities.isna().all():
+            return str(self.prediction)
+        own = self.probabilities[str(self.prediction)]
+        others = self.probabilities.drop(str(self.prediction)).nlargest(CLASSES_SHOWN - 1)
+        rest = ", ".join(f"{name} ({p:.1%})" for name, p in others[others >= 0.005].items())
+        link = "against" if others.max() > own else "then"
+        return f"{self.prediction} ({own:.1%})" + (f", {link} {rest}" if rest else "")
 
     def _table(self) -> pd.DataFrame:
         table = self.concepts.reset_index().assign(shown=[*map(in_words, self.concepts["shown"])])
@@ -120,15 +128,23 @@ def explain(
         logits, side = model.encode(inputs)
         assert logits is not None
         assert usual is not None
-        own = _explanation(model, logits, side, usual, labels * torch.nan, pixels=pixels)
+        describe = partial(
+            _explanation, model, run.calibration, side, usual, pixels=pixels, note=_note(run)
+        )
+        own = describe(logits, labels * torch.nan)
         if not corrections:
             return own
-        corrected = model.correct(logits, labels, usual)
-        return _explanation(model, corrected, side, usual, labels, before=own, pixels=pixels)
+        return describe(model.correct(logits, labels, usual), labels, before=own)
 
 
 def _explanation(
-    model: Model, logits: Tensor, side: Tensor | None, usual: Tensor, labels: Tensor, **rest: Any
+    model: Model,
+    calibration: Calibration,
+    side: Tensor | None,
+    usual: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    **rest: Any,
 ) -> Explanation:
     schema, values, given = model.schema, model.bottleneck(logits), ~labels[0].isnan()
     typical = schema.standardise(schema.means)
@@ -140,6 +156,8 @@ def _explanation(
         changed = values.clone()
         changed[:, averaged] = typical[averaged]
         scores = model.conclude(changed, side)[0]
+        if model.class_shift is not None:  # a threshold is part of neither concepts nor side
+            scores = scores - model.class_shift
         if shortlist is not None:  # its scores count too, and for a list of one they alone do
             changed = model.bottleneck.shown(logits)
             changed[:, averaged] = schema.means[averaged]
@@ -151,11 +169,14 @@ def _explanation(
 
     explanation = torch.where(labels.isnan(), model.bottleneck.shown(logits), labels)
     whole, without = lead([]), lead(list(range(len(schema.concepts))))
+    presences = calibration.presences(logits)[0]
     rows = [
         {
             "attribute": each.name,
             "shown": each.words(explanation)[0],
-            "confidence": 1.0 if given[each.columns].all() else each.confidence(logits[0]),
+            "confidence": 1.0
+            if given[each.columns].all()
+            else _confidence(each, explanation[0], presences),
             "effect": whole - lead(each.columns),
             "corrected": bool(given[each.columns].any()),
         }
@@ -170,8 +191,28 @@ def _explanation(
         share = 1.0 if len(rest["allowed"]) == 1 else share
     if schema.regression:
         return Explanation(float(output), pd.Series(dtype=float), concepts, share, **rest)
-    probabilities = pd.Series(output.softmax(dim=0).tolist(), schema.class_names)
+    probabilities = pd.Series(calibration.probabilities(output).tolist(), schema.class_names)
     return Explanation(schema.class_names[output.argmax()], probabilities, concepts, share, **rest)
+
+
+def _confidence(attribute: Attribute, shown: Tensor, presences: Tensor) -> float:
+    """The probability of the value that is shown. A number has none."""
+    present, own = shown[attribute.columns] == 1, presences[attribute.columns]
+    if attribute.kind == "categorical":
+        return float(own[present].sum() / own.sum())
+    if attribute.kind in ("binary", "multiple"):
+        return float(torch.where(present, own, 1 - own).prod())
+    return math.nan
+
+
+def _note(run: Run) -> str:
+    """Why there are no probabilities, or why the prediction need not be the likeliest class."""
+    notes = [run.calibration.missing]
+    for name, share in (run.recipe.sensitivity or {}).items():
+        notes.append(f"A threshold was set to find {100 * share:g}% of the images of {name}.")
+    if run.recipe.balance_classes and not run.recipe.sensitivity:
+        notes.append("The prediction counts every class the same, so it favours the rare ones.")
+    return " ".join(filter(None, notes))
 
 
 def _as_input(model: Model, image: Any) -> tuple[Tensor | None, Tensor]:

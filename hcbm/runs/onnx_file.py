@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import warnings
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,9 @@ def export(run: Run | str | os.PathLike[str], path: str | os.PathLike[str]) -> P
     """Write one ONNX file, from ``images`` to ``target`` and then ``concepts``, as the model gives.
 
     It takes any number of images, of any one size, as floats in [0, 1], and frames them as the
-    model does. Its metadata holds the names. A model with a short list has a third output,
-    ``allowed``. This needs the extra ``onnx``.
+    model does. ``target`` includes any threshold, and the metadata holds the names and the
+    calibration. A model with a short list has a third output, ``allowed``.
+    This needs the extra ``onnx``.
 
     Args:
         run: A run, its folder or its key.
@@ -95,6 +97,8 @@ def export(run: Run | str | os.PathLike[str], path: str | os.PathLike[str]) -> P
         "attributes": [vars(each) for each in run.schema.attributes],
         "concept_moments": run.schema.concept_moments,
         "scale": run.schema.scale,
+        "sensitivity": run.recipe.sensitivity,
+        "calibration": asdict(run.calibration),
     }
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from hcbm.store.run import Run, load_run
 from hcbm.support.checks import listed
 from hcbm.support.machine import full_precision, pick_device
 from hcbm.support.progress import progress
+from hcbm.training.calibration import Calibration
 
 BATCH = 16
 Place = str | os.PathLike[str]
@@ -28,7 +30,8 @@ def predict(
 
     A concept with named levels gets its likeliest or nearest one. Otherwise a binary concept is 0
     or 1, and a numeric one is in its own units. A model with a short list also gives the classes
-    that are ``allowed``, with semicolons between them.
+    that are ``allowed``, with semicolons between them. Where the probability would need a
+    calibration that the run lacks, it is NaN, and a warning says why.
 
     Args:
         run: A run, its folder or its key.
@@ -43,11 +46,14 @@ def predict(
         raise ValueError("The oracle reads true concepts, so it cannot predict from images.")
     paths = [path for place in listed("images", images) for path in _image_files(place)]
     files, tables = scan_images(paths).scaled(model.schema.scale), []
+    calibration = stored.calibration
+    if calibration.missing:
+        warnings.warn(calibration.missing, RuntimeWarning, 3)
     model.to(where)
     with progress("Predicting", len(files), "image") as bar, torch.no_grad():
         for rows in torch.arange(len(files)).split(BATCH):
             batch = torch.stack([model.backbone.view(files[row]) for row in rows.tolist()])
-            tables.append(_named(model(batch.movedim(-1, 1).to(where)), model))
+            tables.append(_named(model(batch.movedim(-1, 1).to(where)), model, calibration))
             bar.update(len(rows))
     table = pd.concat(tables, ignore_index=True)
     table.insert(0, "image", [str(path) for path in paths])
@@ -69,13 +75,14 @@ def _image_files(given: Any) -> list[Path]:
     return found
 
 
-def _named(output: Output, model: Model) -> pd.DataFrame:
+def _named(output: Output, model: Model, calibration: Calibration) -> pd.DataFrame:
     schema = model.schema
     columns: dict[str, Any]
     if schema.regression:
         columns = {"target": output.target.cpu().numpy()}
     else:
-        probability, classes = output.target.softmax(dim=1).cpu().max(dim=1)
+        classes = output.target.cpu().argmax(dim=1)  # which need not be the likeliest
+        probability = calibration.probabilities(output.target)[range(len(classes)), classes].float()
         names = [schema.class_names[index] for index in classes.tolist()]
         columns = {"class": names, "probability": probability.numpy()}
     if output.concepts is None:

@@ -23,6 +23,7 @@ from hcbm.support import memory
 from hcbm.support.files import home
 from hcbm.support.memory import DamagedError
 from hcbm.training.assembly import assemble, recipe_code, seeded
+from hcbm.training.calibration import Calibration, uncalibrated
 from hcbm.training.recipe import DEFAULTS, ENCODER, AnyRecipe, Recipe
 
 RECORD, WEIGHTS, PREDICTIONS = "run.json", "weights.safetensors", "predictions.safetensors"
@@ -97,6 +98,14 @@ class Run:
     def seen(self) -> Tensor | None:
         """Hashes of its training and validation images. An older run lacks them."""
         return self._tensors(PREDICTIONS).get("seen")
+
+    @property
+    def calibration(self) -> Calibration:
+        """``calibration.probabilities(logits)`` gives what ``predict`` calls probabilities."""
+        if "calibration" in self.details:
+            return Calibration(**self.details["calibration"])
+        because = f"an older hcbm stored this run. Delete {self.path} and train it again"
+        return uncalibrated(self.recipe, self.schema, self.size is not None, because)
 
     @cached_property
     def model(self) -> Model:

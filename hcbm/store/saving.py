@@ -15,7 +15,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from hcbm.analysis.metrics import CLASS_SCORES, score
+from hcbm.analysis.metrics import CLASS_SCORES, class_scores, score
 from hcbm.data.dataset import Dataset
 from hcbm.data.overlap import groups_of
 from hcbm.data.schema import Schema
@@ -46,7 +46,7 @@ class PlannedRun:
     job: Job
     start: Pretrained | None  # its backbone
     code: Code
-    base: "PlannedRun | None" = None  # that it builds on: a first stage, or one with no list
+    base: "PlannedRun | None" = None  # that it builds on: see ``Recipe.prerequisite``
 
     def __str__(self) -> str:
         return f"{self.job.recipe.name} at size {self.size or 'all'} with seed {self.job.seed}"
@@ -127,8 +127,10 @@ def save(plan: PlannedRun, trained: Trained, data: Dataset, fingerprint: str) ->
         | trained.environment,
     } | _to_rebuild(plan, data)
     if plan.base is not None:
-        details["encoder" if recipe.shortlist is None else "without_list"] = plan.base.key
+        added = "without_threshold" if recipe.sensitivity else "without_list"
+        details["encoder" if recipe.trains else added] = plan.base.key
     if not data.regression:
+        details["calibration"] = asdict(trained.calibration)
         for name, rows in vars(subset).items():
             counts = data.splits[name].targets[rows].bincount(minlength=schema.outputs)
             details[f"{name}_counts"] = counts.tolist()
@@ -218,7 +220,11 @@ def _metrics(trained: Trained, data: Dataset, schema: Schema) -> dict[str, float
     kept = trained.history[trained.kept_epoch - 1]
     validation = {name: value for name, value in kept.items() if name.startswith("val_")}
     validation |= trained.scores
-    return score(trained.predictions, data.test.targets, data.test.concepts, schema) | validation
+    metrics = score(trained.predictions, data.test.targets, data.test.concepts, schema)
+    if (shift := trained.state.get("class_shift")) is not None:  # which moves only the answers
+        unshifted = class_scores(trained.predictions.target - shift, data.test.targets)
+        metrics |= {name: unshifted[name] for name in ("auc", "ece")}
+    return metrics | validation
 
 
 def _share(content: bytes, sha256: str, target: Path) -> None:

@@ -37,6 +37,7 @@ from hcbm.training.problem import (
     runs_from_pixels,
 )
 from hcbm.training.recipe import PAPER, Recipe
+from hcbm.training.threshold import check_positives
 
 BRIEF = 25_000  # images to train on, which one process does before workers could start
 ALL = "all"
@@ -88,9 +89,11 @@ class Runner(ExitStack):
         job = Job(recipe, draw_subset(self.data, size, seed), seed)
         if recipe.kind.has_concepts or recipe.kind.reads == "concepts":
             check_concepts_are_taught(self.data, job.subset.train)
-        if (allowance := recipe.shortlist) is not None:
-            targets, balanced = self.data.val.targets[job.subset.val], bool(recipe.balance_classes)
-            check_validation(targets, self.data.class_names, allowance, balanced)
+        targets, classes = self.data.val.targets[job.subset.val], self.data.class_names
+        if recipe.shortlist is not None:
+            check_validation(targets, classes, recipe.shortlist, bool(recipe.balance_classes))
+        if recipe.sensitivity:
+            check_positives(targets, classes, recipe.sensitivity)
         return PlannedRun(key, size, job, start, code, base)
 
     def _check(self, recipe: Recipe) -> tuple[Recipe, Pretrained | None, Code]:
@@ -253,13 +256,13 @@ def _reopened(run: Run) -> Trained:
 
 def _may_share(recipe: Recipe) -> bool:
     """Whether lock-step is worth a trial."""
-    one_stage = recipe.regime == "joint" and recipe.shortlist is None
+    one_stage = recipe.regime == "joint" and recipe.trains
     return one_stage and recipe.network == PAPER and not runs_from_pixels(recipe)
 
 
 def _work(group: Group) -> float:
     job = group[0].job
-    if job.recipe.shortlist is not None:
+    if not job.recipe.trains:
         return len(job.subset.train)
     cost = 0.1 if job.recipe.kind.reads == "concepts" or job.recipe.two_stages else 1
     cost *= 1 if job.recipe.network == PAPER else 4

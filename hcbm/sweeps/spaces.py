@@ -129,6 +129,8 @@ class Space:
                     "A search goes by val_loss, which shortlist does not change. Sweep it, and "
                     "compare val_accuracy and val_certified."
                 )
+            if any(recipe.sensitivity != recipes[0].sensitivity for recipe in recipes):
+                raise ValueError("A search goes by val_loss, which sensitivity does not change.")
             if len(set(_extremes(axis))) > 1 and len(set(recipes)) == 1:
                 raise ValueError(
                     f"{self.name} ignores {name}, so searching it would waste part of its "

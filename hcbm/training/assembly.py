@@ -129,6 +129,8 @@ def _add_options(model: Model, recipe: Recipe, design: Design) -> None:
         model.constant_side = torch.nn.Parameter(torch.zeros_like(side[0]))
     if recipe.shortlist is not None:
         model.shortlist = ShortList(design.schema)
+    if recipe.sensitivity:
+        model.class_shift = torch.zeros(design.outputs)
 
 
 def probe(model: Model, sizes: Sizes) -> Features:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,9 +14,11 @@ from hcbm.fast.gate import fastest_network, lock_step
 from hcbm.models.base import Model, overrides
 from hcbm.support.machine import backbone_threads, full_precision, hardware, torch_threads
 from hcbm.training.assembly import assemble, seeded
+from hcbm.training.calibration import calibrate
 from hcbm.training.loop import Job, Trained, Trainer
 from hcbm.training.problem import Problem
-from hcbm.training.stages import derive, encode_rows
+from hcbm.training.recipe import ENCODER
+from hcbm.training.stages import derive, encode_rows, validation_outputs
 
 AfterEpoch = Callable[[], object]
 
@@ -64,7 +67,7 @@ def rehearse(problem: Problem, job: Job, device: torch.device) -> None:
     size, test = max(2, job.recipe.batch_size), problem.test
     few = Subset(job.subset.train[:size], job.subset.val[:size])
     problem = replace(problem, test=replace(test, targets=test.targets[:size]))
-    if job.recipe.shortlist is None:
+    if job.recipe.trains:
         brief = replace(job, recipe=replace(job.recipe, epochs=1), subset=few, prune=None)
         train(problem, [brief], device)
 
@@ -86,10 +89,13 @@ def _build(problem: Problem, job: Job) -> Model:
 def _completed(
     result: Trained, model: Model, problem: Problem, job: Job, device: torch.device
 ) -> Trained:
-    """With where it ran, and with the logits by which a correction is sized, if one is."""
+    """With where it ran, its calibration, and any logits by which a correction is sized."""
     sized = model.bottleneck.kind == "logit" or overrides(type(model), "correct")
     if sized and result.status == "complete":
         result.usual = encode_rows(model, problem.train.feed, job.subset.train, device).concepts
+    if result.status == "complete" and job.recipe.regime != ENCODER:
+        outputs = partial(validation_outputs, model, problem.val, job, device)
+        result.calibration = calibrate(model, job.recipe, problem, job.subset, outputs)
     result.environment = {"torch": str(torch.__version__), "hardware": hardware(device)}
     return result
 

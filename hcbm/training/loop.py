@@ -16,6 +16,7 @@ from hcbm.models.base import Model, Output, overrides
 from hcbm.models.losses import Batch, ConceptLoss, class_weights, target_loss, target_scores
 from hcbm.support.seeds import generator
 from hcbm.training.augment import augment
+from hcbm.training.calibration import Calibration
 from hcbm.training.feeds import Feed, TensorFeed, moved
 from hcbm.training.problem import Part, Problem
 from hcbm.training.recipe import ENCODER, Recipe
@@ -47,6 +48,7 @@ class Trained:
     state: dict[str, Tensor] = field(default_factory=dict)
     predictions: Output | None = None  # on the test set, for a complete run
     usual: Tensor | None = None  # the training images' concept logits, if corrections need them
+    calibration: Calibration = field(default_factory=Calibration)
     seconds: float = 0.0
     environment: dict[str, str] = field(default_factory=dict)
     step: str | None = None  # the name of the step that trained it

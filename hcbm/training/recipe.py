@@ -57,6 +57,8 @@ class Recipe:
             probabilities.
         shortlist: Let the shown concepts name a short list of classes, and the model choose only
             inside it. This is the most validation accuracy that it may cost: 0.01 is one point.
+        sensitivity: One class and the share of its images to find, as in ``{"malignant": 0.9}``.
+            A threshold is chosen for that on the validation images, and becomes part of the model.
         keep: Which epoch's weights are tested: ``last``, or by validation ``best_accuracy`` or
             ``best_loss``.
         patience: Stop after this many epochs without a lower validation loss.
@@ -106,6 +108,7 @@ class Recipe:
     random_interventions: float | None = None
     sis_weight: float = 0.0
     shortlist: float | None = None
+    sensitivity: Mapping[str, float] | None = field(default=None, hash=False)
     keep: str = "last"
     patience: int | None = None
     network: str = PAPER
@@ -212,10 +215,15 @@ class Recipe:
     def two_stages(self) -> bool:
         return self.kind.has_concepts and self.regime in ("sequential", "independent")
 
+    @property
+    def trains(self) -> bool:
+        """False if it only adds a short list or a threshold to a trained model."""
+        return self.shortlist is None and self.sensitivity is None
+
     def prerequisite(self) -> Self | None:
-        """The run that this one builds on: itself without its short list, or its first stage."""
-        if self.shortlist is not None:
-            return replace(self, shortlist=None)
+        """The run that this one builds on: itself with no list or threshold, or its first stage."""
+        if not self.trains:
+            return replace(self, shortlist=None, sensitivity=None)
         return self.first_stage() if self.two_stages else None
 
     def first_stage(self) -> Self:

@@ -49,6 +49,11 @@ def check_together(recipe: "Recipe") -> None:
                 f"{name} is for training from scratch, as the efficient recipe does. "
                 "It takes no backbone."
             )
+    if recipe.sensitivity and recipe.shortlist is not None:
+        raise ValueError(
+            "sensitivity and shortlist cannot be combined: a list may bar the class that a "
+            "threshold has to find. Leave out one of them."
+        )
     if recipe.views == "mirror" and not recipe.mirror:
         raise ValueError("views='mirror' contradicts mirror=False. Give views=0.")
     if recipe.finetune and isinstance(recipe.views, int) and recipe.views > 0:
@@ -65,6 +70,10 @@ def check_against_data(recipe: "Recipe", data: Dataset) -> None:
         raise ValueError("keep='best_accuracy' has no meaning for regression; use 'best_loss'.")
     if data.regression and recipe.balance_classes is True:
         raise ValueError("balance_classes has no meaning for regression.")
+    for name in recipe.sensitivity or ():
+        if data.regression:
+            raise ValueError("sensitivity has no meaning for regression.")
+        one_of("The class in sensitivity", name, data.class_names)
     continuous = [concept.name for concept in data.concepts if concept.kind == "continuous"]
     if continuous and kind.has_concepts and recipe.bottleneck == "hard":
         raise ValueError(f"A hard bottleneck cannot round the continuous {continuous[0]!r}.")
@@ -118,6 +127,9 @@ def _check_against_kind(recipe: "Recipe") -> None:
     bypasses = [method for method in ("forward", "classify", "allowed") if overrides(kind, method)]
     if bypasses and recipe.shortlist is not None:
         raise ValueError(f"{recipe.name} has its own {bypasses[0]}, which could evade a shortlist.")
+    bypasses = [method for method in ("forward", "classify", "conclude") if overrides(kind, method)]
+    if bypasses and recipe.sensitivity:
+        raise ValueError(f"{recipe.name} has its own {bypasses[0]}, which could evade a threshold.")
     if not recipe.random_interventions:
         return
     refusal = f"random_interventions has no meaning for {recipe.name}"
@@ -151,6 +163,14 @@ def _options(name: str, value: Any) -> dict[str, Any]:
             f"{name} must map names to numbers, text or lists of them, not be {value!r:.100}. "
             "Choose a layer or a function by a name, or in a subclass."
         ) from None
+
+
+def _sensitivity(name: str, value: Any) -> dict[str, float]:
+    if not isinstance(value, Mapping) or len(value) != 1:
+        raise ValueError(
+            f"{name} must name one class and a share, as in {{'malignant': 0.9}}, not {value!r}."
+        )
+    return {str(key): number(name, share, 0, 1, ends="()") for key, share in value.items()}
 
 
 def _backbone(name: str, value: Any) -> str | nn.Module:
@@ -201,6 +221,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "random_interventions": partial(number, low=0, high=1),
     "sis_weight": partial(number, low=0),
     "shortlist": partial(number, low=0, high=1),
+    "sensitivity": _sensitivity,
     "keep": partial(one_of, allowed=("last", "best_accuracy", "best_loss")),
     "patience": whole,
     "network": partial(one_of, allowed=("paper", *NETWORKS, "auto")),

@@ -1,4 +1,4 @@
-"""Runs that are derived from a stored run: a second stage, or the same model with a short list.
+"""Runs that are derived from a stored run: a second stage, a short list or a threshold.
 
 ``Recipe.prerequisite`` names that run, and the runner hands it over as the job's ``base``.
 """
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from hcbm.models.backbone import Backbone, Sizes
-from hcbm.models.base import Encoding, Model
+from hcbm.models.base import Encoding, Model, Output
 from hcbm.models.shortlist import Examples
 from hcbm.training.assembly import probe, reached
 from hcbm.training.feeds import EncodingFeed, Feed, moved
 from hcbm.training.loop import Job, Trained, Trainer, in_batches
 from hcbm.training.problem import Part, Problem
+from hcbm.training.threshold import choose_shift, reached_rates
 
 
 def derive(
@@ -27,9 +28,10 @@ def derive(
 ) -> Trained:
     """Give a new model what its job's base has learned, and fit the rest."""
     assert job.base is not None
-    if job.recipe.shortlist is not None:
+    if not job.recipe.trains:
         model.load_state_dict(model.state_dict() | job.base.state)
-        return _with_list(Trainer(model, problem, job, device), job.base)
+        add = _with_threshold if job.recipe.sensitivity else _with_list
+        return add(Trainer(model, problem, job, device), job.base)
     problem = _head_problem(model, job.base.state, problem, job, device)
     return Trainer(model, problem, job, device).fit(after_epoch)
 
@@ -43,16 +45,36 @@ def _with_list(trainer: Trainer, base: Trained) -> Trained:
         if logits is not None
     )
     model.shortlist.fit(model, train, val, recipe.shortlist, recipe.balance_classes)
-    # The losses stay the base's, since a class outside the list has a probability of 0.
-    listed = trainer.validate(model.to(trainer.device))
-    scores = base.scores | {name: score for name, score in listed.items() if "loss" not in name}
-    result = trainer.tested(replace(base, scores=scores))
+    result = _rescored(trainer, base)
     if result.predictions is not None:
         for prefix, concepts in (("val_", val.logits), ("", result.predictions.concepts)):
             lengths = model.cpu().shortlist.allowed(concepts).sum(dim=1).double()
-            scores[f"{prefix}certified"] = (lengths == 1).double().mean().item()
-        scores["list_length"] = lengths.mean().item()
+            result.scores[f"{prefix}certified"] = (lengths == 1).double().mean().item()
+        result.scores["list_length"] = lengths.mean().item()
     return result
+
+
+def _with_threshold(trainer: Trainer, base: Trained) -> Trained:
+    model, job = trainer.model, trainer.job
+    assert job.recipe.sensitivity is not None
+    assert model.class_shift is not None
+    [(name, sensitivity)] = job.recipe.sensitivity.items()
+    label, targets = model.schema.class_names.index(name), trainer.val.targets[job.subset.val].cpu()
+    logits = validation_outputs(model, trainer.val, job, trainer.device).target
+    model.class_shift[label] = choose_shift(logits, targets, label, sensitivity)
+    rates = reached_rates(logits + model.class_shift, targets, label)
+    result = _rescored(trainer, base)
+    result.scores |= {f"val_{rate}": value for rate, value in rates.items()}
+    if result.predictions is not None:
+        result.scores |= reached_rates(result.predictions.target, trainer.test.targets.cpu(), label)
+    return result
+
+
+def _rescored(trainer: Trainer, base: Trained) -> Trained:
+    """The losses stay the base's, since logits that were shifted or barred give no probability."""
+    found = trainer.validate(trainer.model.to(trainer.device))
+    scores = base.scores | {name: score for name, score in found.items() if "loss" not in name}
+    return trainer.tested(replace(base, scores=scores))
 
 
 def _head_problem(
@@ -99,6 +121,13 @@ def _freeze_encoder(model: Model, encoder: dict[str, Tensor], sizes: Sizes) -> b
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in head and parameter.requires_grad)
     return side_learns
+
+
+def validation_outputs(model: Model, val: Part, job: Job, device: torch.device) -> Output:
+    """On the CPU, where the model is left too."""
+    logits, side = encode_rows(model, val.feed, job.subset.val, device)
+    with torch.no_grad():
+        return Output(model.classify(logits, side), logits)
 
 
 def encode_rows(model: Model, feed: Feed, rows: Tensor, device: torch.device) -> Encoding:
