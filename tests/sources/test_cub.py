@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from hcbm.data.overlap import without_overlap
 from hcbm.sources.cub import koh, layout
 from hcbm.sources.cub.layout import find_cub
 from hcbm.sources.cub.parts import PartRegions
@@ -281,7 +282,8 @@ def test_another_archive(root, store):
 
 @pytest.mark.slow
 def test_real_files(shared):
-    data = load(shared / "cub")
+    data = load(shared / "cub", overlap="keep")
+    assert sum(map(len, without_overlap(data).splits.values())) == 2888  # one photo is a copy
     assert [len(split) for split in data.splits.values()] == [1183, 317, 1389]
     assert data.fingerprint() == "aa91949cf3ea48ba19aa"
     assert data.class_names[0] == "Black footed Albatross"
