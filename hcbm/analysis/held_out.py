@@ -60,7 +60,7 @@ def _from_store(runs: pd.DataFrame, metric: str) -> Estimate | None:
     for key, score in runs.reindex(columns=["key", metric]).to_numpy():
         try:
             stored = safetensors.numpy.load_file(home() / f"runs/{key}/predictions.safetensors")
-            estimates.append(_measure(metric, stored["target"], stored["labels"], stored["groups"]))
+            estimates.append(measure(metric, stored["target"], stored["labels"], stored["groups"]))
         except (OSError, KeyError, safetensors.SafetensorError):  # elsewhere, old or damaged
             return None
         if not math.isclose(estimates[-1].value, score, rel_tol=1e-4, abs_tol=1e-4):
@@ -68,7 +68,7 @@ def _from_store(runs: pd.DataFrame, metric: str) -> Estimate | None:
     return average(estimates) if len({len(each.pulls) for each in estimates}) == 1 else None
 
 
-def _measure(metric: str, outputs: Array, labels: Array, groups: Array) -> Estimate:
+def measure(metric: str, outputs: Array, labels: Array, groups: Array) -> Estimate:
     if metric == "rmse":
         return rmse(outputs - labels, groups)
     if metric == "auc":
