@@ -44,15 +44,6 @@ class Attribute:
             return [self.levels[round(value)] for value in numbers]
         return [int(value) if self.kind == "binary" else round(value, 4) for value in numbers]
 
-    def confidence(self, logits: Tensor) -> float:
-        """The probability of what one image's logits show. A number has none."""
-        own = logits[self.columns].double()
-        if self.kind == "categorical":
-            return float(own.sigmoid().max() / own.sigmoid().sum())
-        return (
-            float(own.abs().sigmoid().prod()) if self.kind in ("binary", "multiple") else math.nan
-        )
-
     def labels(self, word: Any) -> Tensor:
         """The labels of its columns, for a value as a user writes it."""
         if self.kind == "multiple":
