@@ -1,8 +1,10 @@
 """What a sweep's scores owe to the luck of the test images. None of this loads torch."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import pandas as pd
 import safetensors.numpy
 
 from hcbm.analysis.intervals import Estimate, average
-from hcbm.analysis.scores import Array, balanced_accuracy, class_auc, rmse, share
+from hcbm.analysis.scores import Array, balanced_accuracy, class_auc, rmse, screening, share
 from hcbm.support.files import home
 
 # For each metric, the column with the test set's size, and the part of that size which counts.
@@ -37,7 +39,7 @@ def sizes_of(targets: Array, groups: Array) -> dict[str, int]:
 
 def image_term(sides: Sequence[pd.DataFrame], metric: str) -> Term | None:
     """For the mean of some runs, or for that minus the mean of others. None if it is unknown."""
-    if metric not in SIZES:
+    if metric not in (*SIZES, "sensitivity", "specificity"):
         return None
     for source, find in (("test images", _from_store), ("test size", _from_size)):
         found = [each for runs in sides if (each := find(runs, metric)) is not None]
@@ -59,13 +61,22 @@ def _from_store(runs: pd.DataFrame, metric: str) -> Estimate | None:
     estimates = []
     for key, score in runs.reindex(columns=["key", metric]).to_numpy():
         try:
-            stored = safetensors.numpy.load_file(home() / f"runs/{key}/predictions.safetensors")
-            estimates.append(measure(metric, stored["target"], stored["labels"], stored["groups"]))
+            estimates.append(_of_run(home() / "runs" / str(key), metric))
         except (OSError, KeyError, safetensors.SafetensorError):  # elsewhere, old or damaged
             return None
         if not math.isclose(estimates[-1].value, score, rel_tol=1e-4, abs_tol=1e-4):
             return None  # the column holds something else, such as a score on other images
     return average(estimates) if len({len(each.pulls) for each in estimates}) == 1 else None
+
+
+def _of_run(folder: Path, metric: str) -> Estimate:
+    stored = safetensors.numpy.load_file(folder / "predictions.safetensors")
+    outputs, labels, groups = stored["target"], stored["labels"], stored["groups"]
+    if metric in SIZES:
+        return measure(metric, outputs, labels, groups)
+    record = json.loads((folder / "run.json").read_bytes())
+    sought = record["schema"]["class_names"].index(*record["recipe"]["sensitivity"])
+    return screening(outputs.argmax(axis=1) == sought, labels == sought, groups)[metric]
 
 
 def measure(metric: str, outputs: Array, labels: Array, groups: Array) -> Estimate:
@@ -80,6 +91,8 @@ def measure(metric: str, outputs: Array, labels: Array, groups: Array) -> Estima
 
 def _from_size(runs: pd.DataFrame, metric: str) -> Estimate | None:
     """With the variance of a share of independent images, or of the RMSE of normal errors."""
+    if metric not in SIZES:
+        return None
     (column, part), score = SIZES[metric], float(runs[metric].mean())
     size = part * runs.reindex(columns=[column])[column].min(skipna=False)
     if not (size >= 2 and score >= 0 and (metric == "rmse" or score <= 1)):

@@ -31,6 +31,13 @@ def balanced_accuracy(answers: Array, targets: Array, groups: Array) -> Estimate
     return _over_classes([share(right, targets == each, groups) for each in np.unique(targets)])
 
 
+def screening(flagged: Array, positive: Array, groups: Array) -> dict[str, Estimate]:
+    return {
+        "sensitivity": share(flagged, positive, groups),
+        "specificity": share(~flagged, ~positive, groups),
+    }
+
+
 def auc(
     scores: Array, positive: Array, groups: Array, strata: Array | int = 0, among: Any = True
 ) -> Estimate:

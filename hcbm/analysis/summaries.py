@@ -28,9 +28,10 @@ def summarise(
 ) -> pd.DataFrame:
     """The mean of a sweep's metric, and its 95% interval.
 
-    For a test accuracy, balanced accuracy, AUC or RMSE, the interval allows for the test images as
-    well as the seeds, unless ``interval`` is ``"seeds"``. The column ``interval`` says what each
-    covers: ``test images`` are the stored runs' own, and the ``test size`` stands in for those.
+    For a test accuracy, balanced accuracy, AUC, sensitivity, specificity or RMSE, the interval
+    allows for the test images as well as the seeds, unless ``interval`` is ``"seeds"``. The column
+    ``interval`` says what each covers: ``test images`` are the stored runs' own, and the ``test
+    size`` stands in for those.
 
     There is a row for each data set, model, recipe and size, or for each value of the columns in
     ``by``. Rows with one seed count as one sample in the interval. Diverged runs are left out, with
@@ -70,9 +71,8 @@ def paired_difference(
             "sizes and seeds that both have."
         )
     gaps = sides[0].reindex(columns=cell).reset_index(drop=True)
-    left, right = (
-        gaps.merge(runs.reindex(columns=[*{*cell, *runs}]), how="left") for runs in sides
-    )
+    columns = list(dict.fromkeys([*cell, *table]))
+    left, right = (gaps.merge(runs.reindex(columns=columns), "left", cell) for runs in sides)
     gaps["status"] = np.where(_diverged(left) | _diverged(right), "diverged", "complete")
     return _summary(gaps, left[metric] - right[metric], by, metric, [left, right], interval)
 

@@ -10,8 +10,9 @@ from sklearn.model_selection import StratifiedGroupKFold
 from torch import Tensor
 
 from hcbm.data.dataset import Dataset, Split
+from hcbm.data.groups import Numbers
 from hcbm.data.images import ImageFiles
-from hcbm.data.overlap import Numbers, inseparable
+from hcbm.data.overlap import inseparable
 from hcbm.support.checks import whole
 from hcbm.support.seeds import stream
 
@@ -35,7 +36,7 @@ def folds_of(data: Dataset, folds: int = 5, seed: int = 0) -> list[Dataset]:
     made = []
     for fold, (rest, test) in enumerate(_parts(data, np.arange(len(sets)), strata, sets, folds)):
         needed = set() if data.regression else set(strata)
-        options = _parts(data, rest, strata, sets, min(VALIDATION_PARTS, len(rest) // 2))
+        options = _parts(data, rest, strata, sets, min(VALIDATION_PARTS, _most(rest, strata, sets)))
         train, val = min(options, key=lambda option: len(needed - set(strata[option[0]])))
         if lacking := needed - set(strata[train]):
             raise ValueError(
@@ -69,7 +70,7 @@ def _parts(
 ) -> list[tuple[Numbers, Numbers]]:
     """For each of ``count`` parts of some rows, the other rows and its own."""
     parts = []
-    if 2 <= count <= np.bincount(strata[rows]).max():
+    if 2 <= count <= _most(rows, strata, sets):
         with warnings.catch_warnings(action="ignore"):  # of a class with fewer images than parts
             parts = [*StratifiedGroupKFold(count).split(rows, strata[rows], sets[rows])]
     parts = [(rows[others], rows[own]) for others, own in parts if len(own) and len(others)]
@@ -79,6 +80,11 @@ def _parts(
             "every fold training, validation and test images. Give more, or change folds=."
         )
     return parts
+
+
+def _most(rows: Numbers, strata: Numbers, sets: Numbers) -> int:
+    """The most parts that scikit-learn will make of these rows."""
+    return min(int(np.bincount(strata[rows]).max()), len(set(sets[rows])))
 
 
 def _pooled(data: Dataset) -> Split:

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from hcbm.analysis.scores import Array
 from hcbm.data import seen
 from hcbm.data.dataset import Dataset, Split
 from hcbm.data.folds import folds_of
-from hcbm.data.overlap import groups_of
+from hcbm.data.groups import groups_of
 from hcbm.data.subsets import draw_subset
 from hcbm.models.base import Output
 from hcbm.runs.evaluation import Evaluation, Scored
 from hcbm.runs.origin import check_data, data_of
 from hcbm.runs.predict import Place
 from hcbm.sources.outside import in_terms_of, read_outside
-from hcbm.sources.tables.cells import quoted
 from hcbm.sources.tables.options import Trained
 from hcbm.store.run import Run, load_run
 from hcbm.support.machine import full_precision, pick_device
@@ -50,40 +50,33 @@ def evaluate(
     run = run if isinstance(run, Run) else load_run(run)
     if options and (data is None or isinstance(data, Dataset)):
         raise ValueError(f"{min(options)}= is for reading a table, and none is given.")
-    stored, marks, notes = run.predictions, run.seen, []
+    stored, notes = run.predictions, list[str]()
     if data is None:
         data = check_data(run, run.data or data_of(run))
     elif not isinstance(data, Dataset):
         used = (run.details.get("source") or {}).get("options", {})
         data = read_outside(data, options, Trained(run.schema, used))
-    split, lacking = in_terms_of(run.schema, data)
+    split = data.test
     own = len(split) == len(stored.target) and data.fingerprint() == run.details["fingerprint"]
-    if lacking and (stored.concepts is not None or run.recipe.kind.reads == "concepts"):
-        notes.append(f"{data.name} has no labels for {quoted(lacking, 30)}.")
+    if not own:
+        split = in_terms_of(run.schema, data, notes)
+    marks = run.seen
     if marks is None and own:
         marks = seen.marks_of(data, draw_subset(data, run.size, run.seed))
     if marks is None:
+        rows, left_out = torch.arange(len(split)), None
         notes.append(
             f"The run {run.key} is too old to know its training images, so none is left out. If "
             "some are among these, the scores are too high."
         )
-    copies = np.zeros(len(split), bool) if marks is None else seen.among(split, marks).numpy()
-    groups = groups_of(split)
-    rows = torch.from_numpy(np.flatnonzero(~np.isin(groups, groups[copies])))
-    if not len(rows):
-        raise ValueError(f"The run was trained on all {len(split):,} of these images or groups.")
-    if left_out := len(split) - len(rows):
-        notes.append(
-            f"{left_out:,} of {len(split):,} images are left out: the run was trained or validated "
-            f"on {copies.sum():,}, and {left_out - copies.sum():,} more are in their groups."
-        )
+    else:
+        rows = _unseen(split, seen.among(split, marks, own).numpy(), notes)
+        left_out = len(split) - len(rows)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     split = split.take(rows)
     output = _take(stored, rows) if own else _outputs(run, split, pick_device(device))
-    return Evaluation(
-        [Scored(run, data, split, output)], None if marks is None else left_out, notes
-    )
+    return Evaluation([Scored(run, data, split, output)], left_out, notes)
 
 
 def cross_validate(
@@ -116,6 +109,19 @@ def out_of_fold(runs: Sequence[Run], folds: Sequence[Dataset]) -> Evaluation:
     """Pool the stored test predictions of one run for each of ``folds_of(data)``."""
     pairs = zip(runs, folds, strict=True)
     return Evaluation([Scored(r, d, check_data(r, d).test, r.predictions) for r, d in pairs])
+
+
+def _unseen(split: Split, copies: Array, notes: list[str]) -> torch.Tensor:
+    """The rows whose groups hold none of the ``copies`` of training images."""
+    groups = groups_of(split)
+    rows = np.flatnonzero(~np.isin(groups, groups[copies]))
+    if not len(rows):
+        raise ValueError(f"The run was trained on all {len(split):,} of these images or groups.")
+    if left_out := len(split) - len(rows):
+        more = left_out - copies.sum()
+        why = f"them, or for {more:,} others of their groups" if more else "them"
+        notes.append(f"{left_out:,} of {len(split):,} images are left out: the run saw {why}.")
+    return torch.from_numpy(rows)
 
 
 def _take(output: Output, rows: torch.Tensor) -> Output:

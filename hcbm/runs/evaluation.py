@@ -15,8 +15,8 @@ from hcbm.analysis.intervals import Estimate
 from hcbm.analysis.scores import Array
 from hcbm.data.attributes import shown
 from hcbm.data.dataset import Dataset, Split
+from hcbm.data.groups import groups_of
 from hcbm.data.images import ImageFiles
-from hcbm.data.overlap import groups_of
 from hcbm.models.base import Output
 from hcbm.store.run import Run
 from hcbm.support.arrays import finite
@@ -53,6 +53,8 @@ class Evaluation:
         self.outputs = _joined(part.output.target for part in parts)  # logits, or numbers
         self.answers = self.outputs if self.schema.regression else self.outputs.argmax(axis=1)
         self.groups = groups_of(*(part.split for part in parts))
+        if not self.schema.regression:
+            self.notes += {run.calibration.missing for run in self.runs} - {""}
         self.folds = np.repeat(np.arange(len(parts)), [len(part.split) for part in parts])
 
     def __repr__(self) -> str:
@@ -76,10 +78,9 @@ class Evaluation:
             "balanced_accuracy": scores.balanced_accuracy(answers, targets, groups),
             "auc": scores.class_auc(self.outputs, targets, groups, self.folds),
         }
-        for name in getattr(self.runs[0].recipe, "sensitivity", None) or ():
-            sought, named = targets == names.index(name), answers == names.index(name)
-            found["sensitivity"] = scores.share(named, sought, groups)
-            found["specificity"] = scores.share(~named, ~sought, groups)
+        for name in self.runs[0].recipe.sensitivity or ():
+            sought = names.index(name)
+            found |= scores.screening(answers == sought, targets == sought, groups)
         for measure, labels in (("recall", targets), ("precision", answers)):
             for number, name in enumerate(names):
                 found[f"{measure}: {name}"] = scores.share(right, labels == number, groups)
@@ -122,7 +123,7 @@ class Evaluation:
         names = np.array(self.schema.class_names)
         table = table.assign(target=names[self.targets], prediction=names[self.answers])
         columns = [f"class: {name}" if name in table else name for name in self.schema.class_names]
-        chances = _joined(part.output.target.softmax(dim=1) for part in self.parts)
+        chances = _joined(p.run.calibration.probabilities(p.output.target) for p in self.parts)
         return table.join(pd.DataFrame(chances, columns=columns))
 
     def compare(self, other: "Evaluation") -> pd.DataFrame:

@@ -30,8 +30,8 @@ def read_outside(path: Any, options: Mapping[str, Any], trained: Trained) -> Dat
     return read(path, given, trained=trained)
 
 
-def in_terms_of(schema: Schema, data: Dataset) -> tuple[Split, list[str]]:
-    """The test split as a run with this schema reads it, and the attributes that it lacks."""
+def in_terms_of(schema: Schema, data: Dataset, notes: list[str]) -> Split:
+    """The test split as a run with this schema reads it. What it lacks is noted."""
     test, pixels = data.test, data.test.pixels
     if schema.regression != data.regression:
         kinds = ("classes", "numbers") if schema.regression else ("numbers", "classes")
@@ -47,7 +47,12 @@ def in_terms_of(schema: Schema, data: Dataset) -> tuple[Split, list[str]]:
         else:
             labels[:, attribute.columns] = found
     targets = test.targets if schema.regression else _classes(schema.class_names, data)
-    return Split(pixels, targets, labels, groups=test.groups), lacking
+    if lacking:
+        notes.append(f"{data.name} has no labels for {quoted(lacking, 30)}.")
+    present = set(targets.tolist())
+    if absent := [name for place, name in enumerate(schema.class_names) if place not in present]:
+        notes.append(f"{data.name} has no image of {quoted(absent)}, so no score covers that.")
+    return Split(pixels, targets, labels, groups=test.groups)
 
 
 def _classes(names: Sequence[str], data: Dataset) -> Tensor:

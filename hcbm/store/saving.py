@@ -17,7 +17,7 @@ import torch
 
 from hcbm.analysis.metrics import CLASS_SCORES, class_scores, score
 from hcbm.data.dataset import Dataset
-from hcbm.data.overlap import groups_of
+from hcbm.data.groups import groups_of
 from hcbm.data.schema import Schema
 from hcbm.data.seen import marks_of
 from hcbm.models.backbone import Features

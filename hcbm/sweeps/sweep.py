@@ -11,7 +11,7 @@ import torch
 
 from hcbm.analysis.held_out import sizes_of
 from hcbm.data.dataset import Dataset
-from hcbm.data.overlap import groups_of
+from hcbm.data.groups import groups_of
 from hcbm.data.schema import Schema
 from hcbm.store.run import Run
 from hcbm.store.saving import PlannedRun

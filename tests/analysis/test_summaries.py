@@ -158,3 +158,31 @@ def test_with_uneven_classes_the_rare_one_counts_in_choosing_and_in_the_score():
 def test_summarising_does_not_load_pytorch():
     code = "import sys, hcbm; hcbm.summarise; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_the_interval_allows_for_a_small_test_set_or_says_that_it_does_not():
+    table = runs(cbm=[0.796, 0.802, 0.807]).rename(columns={"accuracy": "auc"})
+    seeds = hcbm.summarise(table, "auc").loc[0]
+    assert (seeds["interval"], round(seeds["low"], 3)) == ("seeds", 0.788)
+    sized = table.assign(test_size=51, even_test_size=49)
+    both = hcbm.summarise(sized, "auc").loc[0]
+    assert (both["interval"], both["mean"]) == ("seeds and test size", seeds["mean"])
+    assert 0.6 < both["low"] < 0.7 < 0.88 < both["high"] < 0.95
+    assert hcbm.summarise(sized, "auc", interval="seeds").loc[0].equals(seeds)
+
+
+def test_intervals_from_the_test_size_cover_a_known_truth():
+    rng, tables = np.random.default_rng(0), []
+    for trial in range(100):  # every run is scored on the same 60 images
+        ease, skills = rng.random((2, 60)), rng.normal([[0.8], [0.7]], 0.01, (2, 3))
+        a, b = (ease[:, None] < skills[..., None]).mean(axis=2)
+        tables.append(runs(a=a, b=b).assign(size=trial, test_size=60))
+    table = pd.concat(tables)
+
+    def covered(found, truth):
+        return ((found["low"] <= truth) & (truth <= found["high"])).mean()
+
+    only_a = table[table["model"] == "a"]
+    assert covered(hcbm.summarise(only_a, interval="seeds"), 0.8) < 0.7
+    assert 0.92 <= covered(hcbm.summarise(only_a), 0.8) < 1
+    assert 0.92 <= covered(hcbm.paired_difference(table, "a", "b"), 0.1) < 1
