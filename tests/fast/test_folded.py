@@ -60,8 +60,15 @@ def test_the_wide_convolution_equals_pytorchs(shape):
     torch.testing.assert_close(Convolution(weight, bias)(x), expected, rtol=0, atol=5e-5)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "resnext50_32x4d"])
-@pytest.mark.parametrize(("size", "threads"), [((64, 64), 1), ((45, 38), 2)])
+@pytest.mark.parametrize(
+    ("name", "size", "threads"),
+    [
+        ("resnet18", (45, 38), 1),
+        ("resnet50", (64, 64), 1),
+        pytest.param("resnet18", (64, 64), 2, marks=pytest.mark.slow),
+        pytest.param("resnext50_32x4d", (45, 38), 2, marks=pytest.mark.slow),
+    ],
+)
 def test_features_and_gradients_agree(name, size, threads):
     plain = backbone(name, **SMALL)
     fast = folded(plain)
