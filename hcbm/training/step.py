@@ -53,7 +53,7 @@ class Adam:
     """PyTorch's fused Adam, without the bookkeeping of ``torch.optim``, which takes as long."""
 
     def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
-        self.parameters = parameters
+        self.parameters: list[Tensor] = [*parameters]
         for parameter in parameters:
             parameter.data = parameter.data.contiguous()
         self.means, self.squares = ([*map(torch.zeros_like, parameters)] for _ in range(2))

@@ -47,7 +47,13 @@ def assert_identical(ours, theirs):
 # Each new pair of channel counts costs a compilation, so these are few.
 @pytest.mark.parametrize(
     ("channels", "as_bytes"),
-    [(PAPER, True), (PAPER, False), ((1, 24, 16), True), ((5, 8, 16), False), ((8, 16), False)],
+    [
+        (PAPER, True),
+        (PAPER, False),
+        pytest.param((1, 24, 16), True, marks=pytest.mark.slow),
+        pytest.param((5, 8, 16), False, marks=pytest.mark.slow),
+        ((8, 16), False),
+    ],
 )
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes(channels, as_bytes, seed):
@@ -57,6 +63,7 @@ def test_random_shapes(channels, as_bytes, seed):
     assert_agrees(*problem(channels, size, draw.randint(1, 4), members, as_bytes, seed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_bytes", [True, False])
 @pytest.mark.parametrize(
     ("channels", "size"), [(PAPER, (64, 64)), ((*PAPER, 64), (128, 128)), (PAPER, (8, 1200))]

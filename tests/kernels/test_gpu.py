@@ -263,6 +263,7 @@ def test_right_and_faster_is_accepted(machine, mode, layers):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_near_ties_do_not_refuse_a_right_candidate(machine, monkeypatch):
     def rounds_differently(x, weights, biases, *affine):
         noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))

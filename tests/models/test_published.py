@@ -51,6 +51,7 @@ def test_a_corrected_cem_concept_selects_its_embedding():
     torch.testing.assert_close(mixed[:, 1], plain)
 
 
+@pytest.mark.slow
 def test_intcem_asks_first_for_the_concepts_that_matter():
     run = fit(data := bits(1.0), "intcem")
     learned, random = (hcbm.intervene(run, data, o)["error"] for o in ("learned", "random"))
@@ -72,6 +73,7 @@ def test_intcems_shortcut_gives_the_effect_of_correcting_each_attribute():
     )
 
 
+@pytest.mark.slow
 def test_mixcems_corrections_still_help_on_noisy_images():
     data = bits(0.3, test_noise=6.0)
     plain, mixed = (hcbm.intervene(fit(data, m), data)["error"] for m in ("cem", "mixcem"))
@@ -94,6 +96,7 @@ def test_in_an_scbm_one_correction_moves_a_correlated_concept():
     torch.testing.assert_close(moved[:, :5], plain[:, :5], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_pcbms_probes_are_linear_svms():
     data = bits([0.5, 1, 1, 1, 2, 2])
     run = fit(data, "pcbm", epochs=60, schedule="cosine")
@@ -114,6 +117,7 @@ def test_a_hybrid_pcbm_mends_what_the_concepts_cannot_say():
     assert pure < 0.7 < 0.95 < hybrid
 
 
+@pytest.mark.slow
 def test_random_interventions_make_a_hybrid_listen():
     data = bits(1.0)
     usual, trained = (fit(data, "cbm_res", random_interventions=rate) for rate in (0, 0.5))
@@ -121,6 +125,7 @@ def test_random_interventions_make_a_hybrid_listen():
     assert errors[1] < 0.02 < 0.1 < errors[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["cbm_res", "pcbm_h"])
 def test_the_sis_penalty_moves_the_decision_to_the_concepts(model):
     data = bits(0.5).with_concepts([0, 2, 3])
