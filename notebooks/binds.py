@@ -1,5 +1,11 @@
 # ---
 # jupyter:
+#   jupytext:
+#     notebook_metadata_filter: kernelspec,-jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
 #   kernelspec:
 #     display_name: Python 3
 #     language: python
@@ -480,7 +486,8 @@ bullets(*verdicts)
 # - **One class can lose more than the allowance,** which is a limit on the total. With uneven
 #   classes, `hcbm.Recipe` applies it to balanced accuracy, in which every class counts equally.
 #   The tables above use `Recipe.paper`, which applies it to plain accuracy.
-# - **The probabilities are no longer a confidence.** They are shared among the list's classes, so a
-#   list of one always gives 100%, right or wrong.
+# - **A list of one class can be wrong.** So the probabilities that `predict` and `explain` show are
+#   [calibrated on validation images](../book/manual/training.md#probabilities), and leave some to
+#   the classes outside the list. Unlike the class, they can still move with the side channel.
 #
 # The [next chapter](beyond.ipynb) compares the short list with the field's other models.

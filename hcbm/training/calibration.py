@@ -83,9 +83,13 @@ def calibrate(
     shift = torch.zeros(schema.outputs) if model.class_shift is None else model.class_shift.cpu()
     if found.missing and len(rows) >= FEWEST and len(val.targets[rows].unique()) > 1:
         logits, margins = outputs()
-        found = _fit_classes(logits - shift, rows, problem, listed=recipe.shortlist is not None)
+        # A subset is balanced, so its images are weighted back to the shares of the whole split.
+        targets = val.targets[rows]
+        weights = (val.targets.bincount()[targets] / targets.bincount()[targets]).double()
+        weights, listed = weights / weights.mean(), recipe.shortlist is not None
+        found = _fit_classes(logits - shift, targets, weights, problem.train.targets, listed)
         if model.gives_margins and margins is not None:
-            found = replace(found, concepts=_fit_concepts(margins, val.concepts[rows]))
+            found = replace(found, concepts=_fit_concepts(margins, val.concepts[rows], weights))
     if model.class_shift is None:
         return found
     # A threshold moves the answer, and says nothing new about the image.
@@ -93,34 +97,34 @@ def calibrate(
     return replace(found, offsets=offsets.tolist())
 
 
-def _fit_classes(logits: Tensor, rows: Tensor, problem: Problem, listed: bool) -> Calibration:
-    """Weigh the model's scores, how common each class is, and being outside the list."""
-    classes, targets = problem.schema.outputs, problem.val.targets[rows]
+def _fit_classes(
+    logits: Tensor, targets: Tensor, weights: Tensor, training: Tensor, listed: bool
+) -> Calibration:
+    """Weigh the model's scores, how common each class is in ``training``, and being outside the list."""
     scores, outside = _unmasked(logits.double(), listed)
-    commonness = (problem.train.targets.bincount(minlength=classes) + 1).double().log()
-    # A subset is balanced, so its images are weighted back to the shares of the whole split.
-    weights = (problem.val.targets.bincount()[targets] / targets.bincount()[targets]).double()
-    doubt = 1 / (len(rows) + 1)  # so that no mistake among them does not give certainty
+    commonness = (training.bincount(minlength=logits.shape[1]) + 1).double().log()
+    doubt = 1 / (len(targets) + 1)  # or else a model that gets them all right would be certain
 
     def loss(free: Tensor) -> Tensor:
         corrected = free[0].exp() * scores + (1 + free[1]) * commonness + free[2] * outside
         losses = F.cross_entropy(corrected, targets, reduction="none", label_smoothing=doubt)
-        return (losses * weights / weights.mean()).sum()
+        return (losses * weights).sum()
 
     free = _likeliest(loss, 3)
     offsets = (1 + free[1]) * (commonness - commonness.mean())
     return Calibration(free[0].exp().item(), offsets.tolist(), free[2].item() if listed else None)
 
 
-def _fit_concepts(margins: Tensor, labels: Tensor) -> list[list[float] | None]:
+def _fit_concepts(margins: Tensor, labels: Tensor, weights: Tensor) -> list[list[float] | None]:
     """Platt's scaling of each concept, whose targets stop short of 0 and 1."""
-    known, yes, no = ~labels.isnan(), (labels == 1).sum(dim=0), (labels == 0).sum(dim=0)
+    yes, no = (labels == 1).sum(dim=0), (labels == 0).sum(dim=0)
+    weights = weights[:, None] * ~labels.isnan()
     targets = torch.where(labels == 1, (yes + 1) / (yes + 2), 1 / (no + 2)).double()
     units = margins.double().square().mean(dim=0).sqrt().clamp(min=1e-9)
 
     def loss(free: Tensor) -> Tensor:
         logits = free[0].exp() / units * margins + free[1]
-        return F.binary_cross_entropy_with_logits(logits, targets, known, reduction="sum")
+        return F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
 
     free = _likeliest(loss, 2, len(units))
     pairs = torch.stack([free[0].exp() / units, free[1]], dim=1).tolist()

@@ -20,6 +20,7 @@ from hcbm.data.schema import Schema
 from hcbm.models.base import Encoding
 from hcbm.runs.predict import _named
 from hcbm.training.assembly import assemble
+from hcbm.training.calibration import Calibration
 
 LEVELS = [
     Concept(f"streaks: {level}", "categorical", "streaks") for level in ("none", "even", "odd")
@@ -39,7 +40,7 @@ def classes_by_explanation(model, seed):
     source = torch.Generator().manual_seed(seed)
     logits = 3 * torch.randn(2000, len(model.schema.concepts), generator=source)
     logits[:200] *= 1e-9
-    table = _named(model(Encoding(logits)), model).drop(columns="probability")
+    table = _named(model(Encoding(logits)), model, Calibration()).drop(columns="probability")
     return table.groupby(list(table.columns[1:]))["class"].nunique()
 
 
@@ -131,7 +132,7 @@ def test_an_explanation_agrees_with_predict_and_a_correction_with_the_head(skin,
 def test_an_attribute_with_several_values_is_one_row_to_explain_and_columns_to_predict(shapes):
     marks = [Concept(f"marks: {name}", group="marks") for name in ("dots", "lines")]
     run = fit(replace(shapes, concepts=[*marks, *shapes.concepts[2:]], source=None))
-    table = _named(run.predictions, run.model)
+    table = _named(run.predictions, run.model, run.calibration)
     assert np.array_equal(
         table[["marks: dots", "marks: lines"]], run.predictions.concepts[:, :2] > 0
     )
