@@ -11,7 +11,8 @@ from hcbm.analysis.evidence import concept_model
 from hcbm.support.arrays import as_tensor, numbered
 from hcbm.support.checks import one_of, unit_images, whole
 from hcbm.support.machine import full_precision, pick_device
-from hcbm.training.assembly import seeded, threads_for
+from hcbm.support.seeds import seeded
+from hcbm.training.assembly import threads_for
 
 METHODS = ("gradients", "smoothgrad", "ig_zero", "ig_noise")
 PIXELS = 2**19  # pass through the network at once

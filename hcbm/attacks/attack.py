@@ -13,20 +13,23 @@ from torch import Tensor, nn
 
 from hcbm.attacks.masked import Settings, descend
 from hcbm.attacks.planned import pursue
-from hcbm.attacks.success import Outcome, Raw, fooled
+from hcbm.attacks.success import Outcome, Raw, explanation, fooled
 from hcbm.fast.folded import fold
 from hcbm.models.base import Model
 from hcbm.support.arrays import as_tensor, finite, numbered
 from hcbm.support.checks import number, one_of, unit_images, whole
 from hcbm.support.machine import full_precision, pick_device
 from hcbm.support.progress import progress
+from hcbm.support.seeds import seeded
 from hcbm.training.assembly import threads_for
 
 METHODS = ("pgd", "masked", "planned")
 EPSILON = 0.4  # as far as the paper's 800 steps reach
+STEPS = 800
 ALGORITHM_1 = {"alpha": 0.0005, "beta": -0.1, "gamma": 0.1}  # the paper's, for ConceptShapes
 CPU_PIXELS, FOLDED_PIXELS, GPU_PIXELS = 2**18, 2**19, 2**22  # in a batch
 Method = Callable[[nn.Module, Tensor, Tensor, Tensor | None], Raw]
+OwnMethod = Callable[[Any, Tensor, Tensor, float], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +60,13 @@ def attack(
     model: nn.Module,
     images: Tensor | ArrayLike,
     labels: Tensor | ArrayLike,
-    method: str = "planned",
+    method: str | OwnMethod = "planned",
     epsilon: float = EPSILON,
     *,
     alpha: float | None = None,
     beta: float | None = None,
     gamma: float | None = None,
-    steps: int = 800,
+    steps: int = STEPS,
     targets: Tensor | ArrayLike | None = None,
     smallest: bool = False,
     restarts: int = 0,
@@ -77,7 +80,8 @@ def attack(
         labels: The true classes, by number or name. An image that the model already gets wrong is
             left alone.
         method: ``planned`` is by far the strongest, and its images are on the 8-bit grid.
-            ``masked`` is the paper's Algorithm 1, and ``pgd`` the same loop with no mask.
+            ``masked`` is the paper's Algorithm 1, and ``pgd`` the same loop with no mask. Or a
+            function of yours, ``method(model, images, labels, epsilon)``, that gives images.
         epsilon: The most that a pixel may change.
         alpha: The step size of ``masked`` and ``pgd``, in the same pixel units: 0.0005.
         beta: Multiplies the step of ``masked`` at pixels where it would endanger a concept: -0.1.
@@ -111,6 +115,8 @@ def attack(
             )
 
     def run(model: nn.Module, x: Tensor, y: Tensor, goals: Tensor | None) -> Raw:
+        if callable(method):
+            return _run_own(method, model, x, y, settings.epsilon)
         if method == "planned":
             budget = settings.epsilon, settings.steps
             return pursue(model, x, y, goals, *budget, bool(smallest), int(restarts))
@@ -145,12 +151,15 @@ def attack(
 
 
 def checked_settings(
-    method: str, epsilon: float, steps: int, targets: Any, smallest: bool, restarts: int, **own: Any
+    method: Any, epsilon: float, steps: int, targets: Any, smallest: bool, restarts: int, **own: Any
 ) -> Settings:
     """Refuses an option that the method would ignore. ``own`` holds Algorithm 1's."""
     given = {name: value for name, value in own.items() if value is not None}
     restarts = whole("restarts", restarts, low=0)
-    if one_of("method", method, METHODS) == "planned":
+    if callable(method):
+        if given or targets is not None or smallest or restarts or steps != STEPS:
+            raise ValueError("A function as method is given only epsilon. Set the rest inside it.")
+    elif one_of("method", method, METHODS) == "planned":
         if given:
             raise ValueError(
                 f"{min(given)} is an option of Algorithm 1, and the planned attack has no use for "
@@ -167,6 +176,26 @@ def checked_settings(
         gamma=gamma if method == "masked" else None,
         steps=whole("steps", steps, low=0),
     )
+
+
+def _run_own(method: OwnMethod, model: nn.Module, x: Tensor, y: Tensor, epsilon: float) -> Raw:
+    """It is given copies, so that it can change nothing by which it is judged."""
+    copied, batches = copy.deepcopy(model), []
+    counted = getattr(copied, "backbone", None) or copied
+    counted.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    with seeded(0, "attack", x.device), torch.enable_grad():
+        found = method(copied, x.clone(memory_format=torch.contiguous_format), y.clone(), epsilon)
+    wanted = f"method must give finite floats of the images' shape, {tuple(x.shape)}"
+    if not isinstance(found, Tensor):
+        raise ValueError(f"{wanted}, not {type(found).__name__}.")
+    if found.shape != x.shape or not (found.is_floating_point() and found.isfinite().all()):
+        raise ValueError(f"{wanted}, not these {found.dtype} of {tuple(found.shape)}.")
+    images = found.detach().to(x).clamp(x - epsilon, x + epsilon).clamp(0, 1)
+    before, after = (explanation(model, model(each).concepts) for each in (x, images))
+    # The check that follows every attack takes the success from an image whose class has held.
+    outcomes = torch.where((before == after).all(dim=1), Outcome.SUCCESS, Outcome.CONCEPT_CHANGED)
+    none = torch.zeros_like(y)
+    return Raw(images, outcomes, none, none + math.ceil(sum(batches) / len(x)), none.bool())
 
 
 def _checked(run: Method, model: nn.Module, x: Tensor, y: Tensor, goals: Tensor | None) -> Raw:

@@ -25,7 +25,7 @@ from hcbm.store.tables import Results, recorded
 from hcbm.support.checkout import book_root
 from hcbm.support.checks import listed, one_of
 from hcbm.support.files import digest
-from hcbm.support.identity import code_of
+from hcbm.support.identity import code_of, hash_of
 from hcbm.sweeps.runner import ALL, Runner
 from hcbm.sweeps.sweep import sweep
 from hcbm.training.recipe import Recipe, named_recipes
@@ -178,7 +178,7 @@ def _definition(*values: Any) -> tuple[str, bool]:
     chapter = {"__main__", getattr(values[0], "__module__", None)}  # whose functions are followed
     for value in seen:  # which grows
         if isinstance(value, Recipe):
-            found.add(str(value))
+            found |= {str(value), *map(hash_of, value.functions.values())}
             as_paper &= str(value).startswith(f"{value.name}.paper")
         elif isinstance(value, nn.Module) or (isinstance(value, type) and issubclass(value, Model)):
             found.add(str(code_of(value).hash))

@@ -20,6 +20,8 @@ OWN_TRAINING = ("loss", "before_training", "after_training")
 def fastest_step(plain: Step, trial: Batch) -> Step:
     """The replayed step where it may serve and agrees on the ``trial``, or else the plain one."""
     model = plain.model
+    if not plain.uses_adam:
+        return plain
     if not (_on_kernels(trial.targets.device) and _never_varies(model) and _usual(model, trial)):
         return plain
     from hcbm.fast.replay import ReplayedStep  # Numba is slow to load

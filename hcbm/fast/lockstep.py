@@ -4,7 +4,7 @@ Each keeps its own model, batches, dropout and optimiser. Only their gradients a
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
@@ -40,7 +40,7 @@ class LockStep:
         }
         self.template = copy.deepcopy(models[0], stand_ins).train()
 
-    def train(self, members: Sequence[Member], after_epoch: Callable[[], object]) -> None:
+    def train(self, members: Sequence[Member]) -> None:
         """Until all have ended. One that ends early is carried along, and not heard from again."""
         going, epoch = [*range(len(members))], 0
         while going:
@@ -52,7 +52,6 @@ class LockStep:
                     step.update(lr)
             going = [i for i in going if members[i].end_epoch(epoch, [each[i] for each in losses])]
             epoch += 1
-            after_epoch()
 
     def backward(self, batches: Sequence[Batch]) -> Tensor:
         """Give each step its gradients. Returns a row of losses for each."""

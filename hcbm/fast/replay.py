@@ -36,6 +36,7 @@ class ReplayedStep(Step):
 
     def __init__(self, plain: Step, trial: Batch) -> None:
         super().__init__(model := plain.model, plain.source, plain.concepts_only)
+        self.weight_decay = plain.weight_decay
         learns_concepts = model.has_concepts and trial.concept_weight is not None
         if model.schema.regression or (learns_concepts and not trial.labels.plain):
             raise NotImplementedError
@@ -100,6 +101,8 @@ class ReplayedStep(Step):
 
     def update(self, lr: float) -> None:
         self.steps += 1
+        if self.weight_decay:
+            self.weights *= 1 - lr * self.weight_decay
         head.adam(self.weights, self.grads, self.means, self.squares, self.steps, lr)
 
     def predict(self, inputs: Any) -> Output:

@@ -19,6 +19,8 @@ class Step(ABC):
     """Trains one model. ``training.step.PlainStep`` is the definition."""
 
     name: ClassVar[str]
+    weight_decay = 0.0
+    uses_adam = True
 
     def __init__(self, model: Model, source: torch.Generator, concepts_only: bool) -> None:
         """``source`` draws the dropout. A first stage learns from the ``concepts_only``."""

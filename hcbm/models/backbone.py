@@ -16,7 +16,7 @@ from hcbm.kernels.dispatch import conv_blocks
 
 
 class Features(NamedTuple):
-    """A backbone's output, flattened: its last features, and three stages for the SCM."""
+    """A backbone's output, flattened: its last features, and three stages if a model asks."""
 
     final: Tensor
     stages: tuple[Tensor, ...] = ()

@@ -213,6 +213,15 @@ def overrides(kind: type[Model], method: str) -> bool:
     return getattr(kind, method) is not getattr(Model, method)
 
 
+def meets_images(model: Model, in_training: bool) -> bool:
+    """Whether code of a user's is handed the images. Only the library's own can take bytes."""
+    names = ("forward", "encode", "features_of", *(["loss"] if in_training else []))
+    homes = (getattr(getattr(model, name), "__globals__", {}).get("__name__", "") for name in names)
+    layers = [model] if model.backbone is None else [model, model.backbone]
+    hooked = any(layer._forward_pre_hooks or layer._forward_hooks for layer in layers)
+    return hooked or not all(home.startswith("hcbm.") for home in homes)
+
+
 def is_pure(model: object) -> TypeGuard[Model]:
     """Whether a model decides from its concepts alone."""
     return isinstance(model, Model) and model.has_concepts and not model.has_side_channel

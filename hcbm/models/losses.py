@@ -74,15 +74,19 @@ class ConceptLoss:
 
 @dataclass
 class Batch:
-    """What ``Model.loss`` is given. ``inputs`` go to the model itself, or to its ``encode``."""
+    """What ``Model.loss`` is given.
+
+    Its ``inputs`` go to the model itself, or to its ``encode``. They are images, as floats in
+    [0, 1]; or a frozen backbone's cached ``Features``; or in a second stage, their encodings.
+    """
 
     inputs: Any
     targets: Tensor
-    epoch: int  # from 0
-    concept_weight: float | Tensor | None  # None where the concepts are already learned
     rows: Tensor
     labels: ConceptLoss
-    class_weights: Tensor | None
+    epoch: int = 0
+    concept_weight: float | Tensor | None = None  # None where the concepts are already learned
+    class_weights: Tensor | None = None
     progress: float = 0.0  # through the epochs, from 0 to 1
     random_interventions: float = 0.0
     sis_weight: float = 0.0

@@ -28,7 +28,7 @@ from hcbm.runs.origin import check_data
 from hcbm.store.run import WEIGHTS, Run
 from hcbm.support.checks import one_of, plain, whole
 from hcbm.support.files import digest, home
-from hcbm.support.identity import REVISIONS
+from hcbm.support.identity import REVISIONS, hash_of, name_of
 from hcbm.support.memory import read, remember
 from hcbm.support.progress import progress, quietly
 from hcbm.support.seeds import generator
@@ -142,6 +142,8 @@ def attack_run(
     options = DEFAULTS | given
     filled = options | {name: v for name, v in ALGORITHM_1.items() if options[name] is None}
     settings = {name: value for name, value in filled.items() if value != KEYLESS[name]}
+    if callable(method := options["method"]):
+        settings["method"], method = hash_of(method), name_of(method)
     weights = hashlib.sha256((run.path / WEIGHTS).read_bytes()).hexdigest()
     about = {"run": run.key, "split": split, "settings": settings, "revision": REVISIONS["attack"]}
     if has_levels(run.schema):  # the first attacks also kept each level on its side of zero
@@ -160,7 +162,8 @@ def attack_run(
             bar.update(len(chunk))
     table = pd.concat(tables, ignore_index=True)
     table["outcome"] = [Outcome(number).name.lower() for number in table["outcome"]]
-    used = {"split": split, "method": options["method"], "epsilon": options["epsilon"]} | given
+    used = {"split": split, "method": method, "epsilon": options["epsilon"]}
+    used |= {name: value for name, value in given.items() if name not in used}
     return StoredAttack(key, table[table["outcome"] != "misclassified"], paths, run, data, used)
 
 

@@ -238,7 +238,7 @@ def _as_input(model: Model, image: Any) -> tuple[Tensor | None, Tensor]:
             raise ValueError(f"The image {fault}. Give it in their units.")
         whole = as_bytes(picture, scale)
     pixels = backbone.view(whole)
-    return pixels, pixels.movedim(-1, 0)[None]
+    return pixels, pixels.movedim(-1, 0)[None] / 255
 
 
 def _picture(image: Any, scale: Scale) -> Picture:

@@ -156,7 +156,7 @@ def gather(run: Run, data: Dataset, measure: str | None = None) -> Evidence:
         return _LAST[key]
     model = copy.deepcopy(run.model).eval()
     subset, device = draw_subset(data, run.size, run.seed), pick_device(None)
-    recipe, start = run.recipe, None
+    recipe, start = replace(run.recipe, augment=None), None
     if isinstance(model.backbone, PretrainedBackbone | OwnBackbone):
         name = recipe.backbone
         name = name if isinstance(name, str) else str(code_of(model.backbone.network).hash)

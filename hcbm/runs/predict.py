@@ -53,7 +53,7 @@ def predict(
     with progress("Predicting", len(files), "image") as bar, torch.no_grad():
         for rows in torch.arange(len(files)).split(BATCH):
             batch = torch.stack([model.backbone.view(files[row]) for row in rows.tolist()])
-            tables.append(_named(model(batch.movedim(-1, 1).to(where)), model, calibration))
+            tables.append(_named(model(batch.movedim(-1, 1).to(where) / 255), model, calibration))
             bar.update(len(rows))
     table = pd.concat(tables, ignore_index=True)
     table.insert(0, "image", [str(path) for path in paths])

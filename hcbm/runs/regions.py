@@ -22,8 +22,8 @@ from hcbm.sources.cub.parts import PartRegions
 from hcbm.store.run import Run
 from hcbm.support.checks import listed, one_of, whole
 from hcbm.support.progress import progress
-from hcbm.support.seeds import generator
-from hcbm.training.assembly import seeded, threads_for
+from hcbm.support.seeds import generator, seeded
+from hcbm.training.assembly import threads_for
 
 RADII = (0.5, 1.0, 2.0)  # of a part's disc, as multiples of the usual
 MASKING = "masking"

@@ -12,7 +12,8 @@ from hcbm.data.dataset import Split
 from hcbm.models.backbone import Backbone, Features, ReadyFeatures, TrueConcepts
 from hcbm.models.base import Model, Output
 from hcbm.support.arrays import side_by_side
-from hcbm.training.assembly import seeded, threads_for
+from hcbm.support.seeds import seeded
+from hcbm.training.assembly import threads_for
 
 TEST_IMAGES = 8
 GRIDS = (2, 5, 16, 64)  # the made-up images are grids of random colours

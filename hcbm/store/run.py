@@ -21,10 +21,13 @@ from hcbm.store import probe
 from hcbm.store.migration import FORMAT, migrate
 from hcbm.support import memory
 from hcbm.support.files import home
+from hcbm.support.identity import name_of
 from hcbm.support.memory import DamagedError
-from hcbm.training.assembly import assemble, recipe_code, seeded
+from hcbm.support.seeds import seeded
+from hcbm.training.assembly import assemble, recipe_code
 from hcbm.training.calibration import Calibration, uncalibrated
 from hcbm.training.recipe import DEFAULTS, ENCODER, AnyRecipe, Recipe
+from hcbm.training.rules import FUNCTION_FIELDS, AbsentFunction
 
 RECORD, WEIGHTS, PREDICTIONS = "run.json", "weights.safetensors", "predictions.safetensors"
 BACKBONE, PROBE = "backbone.safetensors", "probe.safetensors"
@@ -57,11 +60,12 @@ class Run:
         self.status: str = self._record["status"]
         self.metrics = {name: _number(v) for name, v in self._record["metrics"].items()}
         self.schema = Schema.from_json(self._record["schema"])
+        functions = given.functions if isinstance(given, Recipe) else {}
         if isinstance(given, Recipe):
             if backbone is None and isinstance(given.backbone, nn.Module):
                 backbone = given.backbone
             given = given.model
-        self.recipe = self._recipe(given, backbone)
+        self.recipe = self._recipe(given, backbone, functions)
 
     def __repr__(self) -> str:
         score = self.schema.score
@@ -171,7 +175,7 @@ class Run:
         """The names of the user's own ``model`` and ``backbone``, where the run has them."""
         return {field: self._record["recipe"][field] for field in self.details.get("own", [])}
 
-    def _recipe(self, model: Any, backbone: nn.Module | None) -> Recipe:
+    def _recipe(self, model: Any, backbone: nn.Module | None, functions: dict[str, Any]) -> Recipe:
         fields, own = dict(self._record["recipe"]), self._own
         if "model" in own:
             declared = self.details["declared"]
@@ -183,6 +187,9 @@ class Run:
             fields["backbone"] = absent if backbone is None else backbone
         elif backbone is not None:
             raise ValueError(f"The run {self.key} has no backbone of yours: leave out backbone=.")
+        for name in filter(fields.get, FUNCTION_FIELDS):
+            is_given = name in functions and name_of(functions[name]) == fields[name]
+            fields[name] = functions[name] if is_given else AbsentFunction(fields[name])
         return Recipe(**fields)
 
     def _backbone(self) -> Backbone | None:
@@ -235,7 +242,8 @@ def load_run(
 
     Args:
         run: A key, or a folder.
-        model: Your subclass of ``Model``; or the run's recipe, which also gives its backbone.
+        model: Your subclass of ``Model``; or the run's recipe, which also gives its backbone
+            and its functions.
         backbone: Your module. A copy of it takes the stored weights.
         data: What it was trained on. Only a run of an older format gains by it: edited code can
             then be checked, and scores that it lacks are added.

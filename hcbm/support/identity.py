@@ -19,7 +19,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Enum
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from numbers import Number
 from pathlib import Path, PurePath
@@ -53,6 +53,12 @@ class Code:
     @property
     def hash(self) -> str | None:
         return digest([self.own, self.edited]) if self.own or self.edited else None
+
+    def with_functions(self, *functions: Callable[..., Any]) -> "Code":
+        """With functions or callable objects, such as a ``Compose`` of torchvision's transforms."""
+        reader = _Reader(functions, of_functions=True)
+        hashes = [digest(reader.describe(function)) for function in functions]
+        return replace(self, own=self.own + hashes, modules=self.modules | reader.modules)
 
     def with_inputs(self, build: Callable[[int], nn.Module]) -> "Code":
         """With what a user's model takes from outside its code. ``build`` makes it from a seed.
@@ -101,6 +107,15 @@ def code_of(*roots: type | nn.Module) -> Code:
     return Code(own, reader.patches, frozenset(reader.modules))
 
 
+def hash_of(function: Callable[..., Any]) -> str:
+    return code_of().with_functions(function).own[0]
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    inner = function.func if isinstance(function, partial) else function
+    return getattr(inner, "__name__", type(inner).__name__)
+
+
 def state_of(module: nn.Module) -> str:
     """A hash of a module's code, settings and weights."""
     reader = _Reader(())
@@ -108,15 +123,16 @@ def state_of(module: nn.Module) -> str:
 
 
 class _Reader:
-    def __init__(self, roots: tuple[Any, ...]) -> None:
+    def __init__(self, roots: tuple[Any, ...], of_functions: bool = False) -> None:
+        self._of_functions = of_functions
         self.patches: dict[str, str] = {}
         self.modules: set[str] = set()
         self._seen: dict[int, Any] = {}
         self._alive: list[Any] = []  # so that no id is used twice
         # A model that comes in an installed package of its own is followed there too.
-        self._packages = {root.__module__.partition(".")[0] for root in roots}
+        self._packages = {str(root.__module__).partition(".")[0] for root in roots}
         self._packages -= {"hcbm", "torch", "torchvision", "timm", "transformers"}
-        for root in roots:
+        for root in () if of_functions else roots:
             state = root.state_dict(keep_vars=True) if isinstance(root, nn.Module) else {}
             self._seen |= {id(t): [list(t.shape), t.requires_grad] for t in state.values()}
 
@@ -164,7 +180,10 @@ class _Reader:
             return [value.fget]
         if isinstance(value, torch.jit.ScriptFunction):
             return [value.code]
-        return [getattr(value, name, None) for name in _WRAPPED]
+        wrapped = [getattr(value, name, None) for name in _WRAPPED]
+        if self._of_functions and callable(value):  # a transform holds its settings
+            return [*wrapped, getattr(value, "__dict__", None)]
+        return wrapped
 
     def _definition(self, value: type | FunctionType) -> Any:
         if self._is_users(value):

@@ -124,7 +124,7 @@ def _train(parcel: str, sent: bytes, version: str) -> Outcome:
     worker = get_worker()
     task, path = worker.get_current_task(), Path(worker.local_directory, parcel)
 
-    def stop_if_unwanted() -> None:  # Dask cannot end a task that has started
+    def stop_if_unwanted(*_: Any) -> None:  # Dask cannot end a task that has started
         if worker.state.tasks[task].state == "cancelled":
             raise InterruptedError("The sweep was stopped.")
 

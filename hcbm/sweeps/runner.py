@@ -14,6 +14,8 @@ from hcbm.data.dataset import Dataset
 from hcbm.data.labels import check_concepts_are_taught
 from hcbm.data.schema import Schema
 from hcbm.data.subsets import check_size, draw_subset
+from hcbm.models.backbone import ReadyFeatures, Sizes
+from hcbm.models.base import meets_images
 from hcbm.models.shortlist import check_validation
 from hcbm.store import saving
 from hcbm.store.run import Run
@@ -23,9 +25,10 @@ from hcbm.support.files import home, require_writable
 from hcbm.support.identity import Code
 from hcbm.support.machine import cores, pick_device
 from hcbm.support.progress import progress
+from hcbm.support.seeds import seeded
 from hcbm.training.assembly import assemble, recipe_code
 from hcbm.training.jobs import rehearse, train
-from hcbm.training.loop import Job, Trained
+from hcbm.training.loop import Job, Row, Trained, Watcher
 from hcbm.training.problem import (
     Pretrained,
     Problem,
@@ -34,9 +37,9 @@ from hcbm.training.problem import (
     input_form,
     prepare,
     pretrained,
-    runs_from_pixels,
 )
-from hcbm.training.recipe import PAPER, Recipe
+from hcbm.training.recipe import ENCODER, PAPER, Recipe
+from hcbm.training.rules import AbsentFunction
 from hcbm.training.threshold import check_positives
 
 BRIEF = 25_000  # images to train on, which one process does before workers could start
@@ -57,7 +60,9 @@ class Runner(ExitStack):
         workers: int | None = None,
         scheduler: Any = None,
         lockstep: int | None = None,
+        watch: Watcher | None = None,
     ) -> None:
+        """``watch`` is given each row of history that this process makes, but a first stage's."""
         super().__init__()
         if not isinstance(data, Dataset):
             raise TypeError(
@@ -67,7 +72,7 @@ class Runner(ExitStack):
             raise ValueError("Give workers or scheduler, not both: a cluster has its own workers.")
         self.data, self.fingerprint = data, data.fingerprint()
         self._workers = None if workers is None else whole("workers", workers)
-        self._scheduler = scheduler
+        self._scheduler, self._watch = scheduler, watch
         self._here = pick_device(device if scheduler is None else None)
         self._there = self._here if scheduler is None else device  # None lets each worker choose
         self._lockstep = 1 if lockstep is None else whole("lockstep", lockstep)
@@ -99,13 +104,20 @@ class Runner(ExitStack):
     def _check(self, recipe: Recipe) -> tuple[Recipe, Pretrained | None, Code]:
         """Fit a recipe to the data, and build its model once, which names any mistake in it."""
         recipe = adapt(recipe, self.data)
+        for function in recipe.functions.values():
+            if isinstance(function, AbsentFunction):
+                function()  # which says why it cannot train
         if (form := input_form(recipe)) not in self._starts:
             self._starts[form] = pretrained(recipe, self.data)
         start = self._starts[form]
         base = base_of(recipe, self.data, start)
         code = recipe_code(recipe, base if start is None else start.backbone)
-        code = code.with_inputs(lambda seed: assemble(recipe, self._schema, seed, base))
-        return recipe, start, code
+        build = partial(assemble, recipe, self._schema, backbone=base)
+        code = code.with_inputs(build)
+        on_images = not (isinstance(base, Sizes | ReadyFeatures) or recipe.kind.reads == "concepts")
+        if code.hash is not None and on_images and meets_images(build(0), in_training=True):
+            code = replace(code, own=[*code.own, "floats"])  # older runs gave such code bytes
+        return recipe, start, code.with_functions(*recipe.functions.values())
 
     def run(
         self, plans: Sequence[PlannedRun], only: set[str] | None = None
@@ -196,8 +208,10 @@ class Runner(ExitStack):
             if self._scheduler is None and self._cluster is None and workers == 1:
                 for group, (problem, jobs) in zip(groups, tasks, strict=True):
                     results: Trainings
+                    watch = partial(self._after_epoch, bar, jobs[0].recipe)
+                    watched = [replace(job, watch=watch) for job in jobs]
                     try:
-                        results = train(problem, jobs, self._here, partial(bar.update, len(jobs)))
+                        results = train(problem, watched, self._here)
                     except Exception as error:
                         results = error
                     yield group, results
@@ -214,8 +228,15 @@ class Runner(ExitStack):
                 bar.update(epochs[number])
                 yield groups[number], results
 
+    def _after_epoch(self, bar: Any, recipe: Recipe, row: Row) -> None:
+        bar.set_postfix(train_loss=row["train_loss"], val_loss=row["val_loss"], refresh=False)
+        bar.update()
+        if self._watch is not None and recipe.regime != ENCODER:
+            with seeded(int(row["epoch"]), "watch", self._here):  # which may not move the run
+                self._watch(row)
+
     def _rehearse(self, groups: list[Group], tasks: list[tuple[Problem, list[Job]]]) -> None:
-        """One step of each model whose code is a user's."""
+        """One step of each model or function whose code is a user's."""
         new = {group[0].code.hash: task for group, task in zip(groups, tasks, strict=True)}
         for code, (problem, jobs) in new.items():
             if code is not None:
@@ -241,7 +262,7 @@ class Runner(ExitStack):
     def _usual_workers(self, groups: list[Group]) -> int:
         if self._here.type == "cuda" and self._here.index is None:
             return torch.cuda.device_count()
-        whole_machine = any(runs_from_pixels(group[0].job.recipe) for group in groups)
+        whole_machine = any(group[0].job.recipe.runs_from_pixels for group in groups)
         brief = self._cluster is None and sum(map(_work, groups)) < BRIEF
         return cores() if self._here.type == "cpu" and not (whole_machine or brief) else 1
 
@@ -257,7 +278,7 @@ def _reopened(run: Run) -> Trained:
 def _may_share(recipe: Recipe) -> bool:
     """Whether lock-step is worth a trial."""
     one_stage = recipe.regime == "joint" and recipe.trains
-    return one_stage and recipe.network == PAPER and not runs_from_pixels(recipe)
+    return one_stage and recipe.network == PAPER and not recipe.runs_from_pixels
 
 
 def _work(group: Group) -> float:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any, Self, get_args
@@ -16,7 +16,8 @@ from optuna.distributions import (
 )
 
 from hcbm.models.architectures import ARCHITECTURES
-from hcbm.support.checks import listed, number, one_of
+from hcbm.support.checks import listed, number, one_of, plain
+from hcbm.support.identity import hash_of, name_of
 from hcbm.training.recipe import DEFAULTS, Recipe, is_field, option_defaults
 
 PRESETS = ("paper", "conceptshapes", "cub")
@@ -54,12 +55,13 @@ class Space:
     """Optuna's distributions over a recipe's fields and its model's options.
 
     An axis named ``"a,b"`` sets two together. Optuna wants plain choices, so pairs and other lists
-    are held as JSON text.
+    are held as JSON text, and a function as its name and hash.
     """
 
     base: Recipe
     axes: dict[str, BaseDistribution]
     name: str
+    functions: dict[str, Callable[..., Any]]
 
     @classmethod
     def of(cls, space: Any, base: Recipe, name: str = "", names: Collection[str] = ()) -> Self:
@@ -73,10 +75,12 @@ class Space:
         if set(space) <= {*ARCHITECTURES, *names, base.name}:
             own = base.name if name not in space and base.name in space else name
             return cls.of(space[one_of("The space's model", own, list(space))], base, name)
-        axes = _plain(space)
+        functions: dict[str, Callable[..., Any]] = {}
+        axes = _plain(space, functions)
         if isinstance(axes.get("options"), Mapping):
             axes |= axes.pop("options")
-        made = cls(base, {a: _distribution(a, values, base) for a, values in axes.items()}, name)
+        axes = {axis: _distribution(axis, values, base) for axis, values in axes.items()}
+        made = cls(base, axes, name, functions)
         made._check()
         return made
 
@@ -91,6 +95,7 @@ class Space:
 
     def recipe(self, point: Mapping[str, Any], base: Recipe | None = None) -> Recipe:
         base, settings = base or self.base, self.settings(point)
+        settings = {name: self.functions.get(str(v), v) for name, v in settings.items()}
         options = {**base.options, **settings.pop("options", {})}
         fields = {name: settings.pop(name) for name in list(settings) if is_field(name, base)}
         options |= settings
@@ -138,12 +143,16 @@ class Space:
                 )
 
 
-def _plain(value: Any) -> Any:
-    """With NumPy's numbers and arrays as Python's own."""
+def _plain(value: Any, functions: dict[str, Callable[..., Any]]) -> Any:
+    """With NumPy's numbers as Python's own, and each function as its label in ``functions``."""
+    if callable(value):
+        label = f"{name_of(value)} #{hash_of(value)[:8]}"
+        functions[label] = value
+        return label
     if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {name: _plain(item, functions) for name, item in value.items()}
+    value = plain(value)
+    return [_plain(item, functions) for item in value] if isinstance(value, list) else value
 
 
 def _names(axis: str, base: Recipe) -> list[str]:

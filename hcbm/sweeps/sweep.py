@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import product
 from typing import Any
 
@@ -43,6 +43,7 @@ def fit(
     seed: int = 0,
     *,
     device: str | torch.device | None = None,
+    callback: Callable[[dict[str, float]], object] | None = None,
 ) -> Run:
     """Train a model and store it, or return the stored run if it has been trained before.
 
@@ -52,13 +53,26 @@ def fit(
         size: Training plus validation images a class (in all, for regression). None takes all.
         seed: Picks the subset, the first weights, the order of the data and the dropout.
         device: Where to train; by default a GPU when there is one.
+        callback: Is called after each epoch with its row of ``run.history``, as a dict. If the run
+            is already stored, it gets all the rows at once.
     """
-    with Runner(data, device, workers=1) as runner:
+    if not (callback is None or callable(callback)):
+        raise ValueError(f"callback must be a function, not {callback!r:.60}.")
+    told: list[Any] = []
+
+    def tell(row: Any) -> None:
+        told.append(row)
+        if callback is not None:
+            callback(row)
+
+    with Runner(data, device, workers=1, watch=tell) as runner:
         plan = runner.plan(as_recipe(recipe), size, seed)
         [(_, run)] = runner.run([plan])
     if isinstance(run, BaseException):
         raise run
     assert isinstance(run, Run)
+    for row in run.history.to_dict("records")[len(told) :]:
+        tell(row)
     _warn_of_divergence([plan] if run.status == "diverged" else [])
     return run
 

@@ -4,8 +4,9 @@ import pickle
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import cloudpickle
@@ -14,7 +15,7 @@ import torch
 from hcbm.support.machine import pick_device
 from hcbm.training.assembly import recipe_code
 from hcbm.training.jobs import train
-from hcbm.training.loop import Job, Trained
+from hcbm.training.loop import Job, Trained, Watcher
 from hcbm.training.problem import Problem
 
 Task = tuple[Problem, Sequence[Job]]
@@ -35,7 +36,8 @@ class Parcels:
     def message(self, task: Task) -> tuple[str, bytes]:
         """The name of the task's parcel, and the rest of what ``train_parcel`` needs."""
         problem, jobs = task
-        code = recipe_code(jobs[0].recipe, problem.backbone)
+        recipe = jobs[0].recipe
+        code = recipe_code(recipe, problem.backbone).with_functions(*recipe.functions.values())
         with _by_value(code.modules):
             return self._name(problem), cloudpickle.dumps((jobs, code.edited, self._device))
 
@@ -55,9 +57,7 @@ class Parcels:
         return name
 
 
-def train_parcel(
-    path: Path, sent: bytes, after_epoch: Callable[[], object] = lambda: None
-) -> list[Trained]:
+def train_parcel(path: Path, sent: bytes, watch: Watcher | None = None) -> list[Trained]:
     # The driver wrote this file, and is trusted as it is for every task. Mapping it into memory
     # lets a machine's workers share one copy, and read only the images that they need.
     problem = torch.load(path, mmap=True, weights_only=False)
@@ -68,7 +68,7 @@ def train_parcel(
             "sweep's. After an edit to its files, restart Python and the workers; after a "
             "change in memory, give workers=1 or make a subclass."
         )
-    return train(problem, jobs, pick_device(device), after_epoch=after_epoch)
+    return train(problem, [replace(job, watch=watch) for job in jobs], pick_device(device))
 
 
 @contextmanager
@@ -82,5 +82,5 @@ def _by_value(names: Iterable[str]) -> Iterator[None]:
         try:
             yield
         except (TypeError, pickle.PicklingError) as error:
-            advice = "Keep that out of the model, or give workers=1."
+            advice = "Keep that out of the model and the recipe's functions, or give workers=1."
             raise ValueError(f"The model cannot be sent to workers: {error}. {advice}") from error

@@ -1,7 +1,6 @@
 """From a recipe to a model, which is tried once so that a mistake in it is named."""
 
 import copy
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -18,26 +17,11 @@ from hcbm.models.losses import Batch, ConceptLoss
 from hcbm.models.shortlist import ShortList
 from hcbm.support.identity import Code, code_of
 from hcbm.support.machine import torch_threads
-from hcbm.support.seeds import stream
+from hcbm.support.seeds import seeded
 from hcbm.training import rules
 from hcbm.training.recipe import PAPER, Recipe
 
 PROBE = 3  # images, which are few and unlike most widths
-_GLOBAL_GENERATOR = threading.RLock()
-
-
-@contextmanager
-def seeded(
-    seed: int, purpose: str = "weights", device: torch.device | None = None
-) -> Iterator[None]:
-    """PyTorch's layers draw from its global generator: borrow it, and restore it."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(stream(seed, purpose))
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(stream(seed, purpose))
-        yield
 
 
 def threads_for(model: torch.nn.Module) -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """Vary training images: flips and shifts for our own networks, and views for a backbone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +11,30 @@ from torch import Tensor
 
 from hcbm.kernels import dispatch
 from hcbm.models.backbone import Backbone, scale
-from hcbm.support.seeds import stream
+from hcbm.support.seeds import seeded, stream
 
 GREY = 128  # the middle of the range, which the networks normalise to about zero
 # A draw's last three bits choose among a square's eight symmetries. These bits are heeded.
 SYMMETRY_BITS: dict[bool | str, int] = {False: 0, "mirror": 0b010, True: 0b111}
 MARGIN = 0.1  # the most of a view's height or width that each of its margins takes
+STRAY = 0.15  # beyond [0, 1], on average: noise leaves pixels nearer, and normalising further
+
+
+def changed_by(change: Callable[[Tensor], Tensor], images: Tensor, seed: int) -> Tensor:
+    """What a user's function makes of a batch of floats, held to [0, 1]."""
+    with seeded(seed, "augment", images.device):
+        changed = change(images.contiguous())
+    if not isinstance(changed, Tensor) or changed.shape[:-2] != images.shape[:-2]:
+        found = tuple(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
+        raise ValueError(f"augment must give a tensor of {len(images)} x 3 x H x W, not {found}.")
+    changed = changed.detach().as_subclass(Tensor).to(images)
+    held = changed.clamp(0, 1)
+    if not (changed - held).abs().mean() <= STRAY:
+        raise ValueError(
+            f"augment must give floats in [0, 1], not from {changed.min():g} to "
+            f"{changed.max():g}. The model does its own normalisation."
+        )
+    return held
 
 
 def augment(images: Tensor, draws: Tensor, flips: bool | str, shift: int) -> Tensor:

@@ -3,6 +3,7 @@
 ``draws`` holds one random number for each row while training, and is None for evaluation.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -10,9 +11,9 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from hcbm.data.images import ImageFiles
+from hcbm.data.pixels import Files
 from hcbm.models.backbone import Features, Sizes
-from hcbm.models.base import Encoding, Pinned
+from hcbm.models.base import Encoding, Model, Pinned, meets_images
 from hcbm.training.augment import Views
 
 MEMORY_BUDGET = 256 * 2**20  # bytes that one feed keeps of the files it has read
@@ -126,19 +127,11 @@ class EncodingFeed:
         return self
 
 
-def moved(inputs: Any, device: torch.device) -> Any:
-    """A tensor, or tuples of them, on a device."""
-    if not isinstance(inputs, tuple):
-        return None if inputs is None else inputs.to(device)
-    parts = [moved(part, device) for part in inputs]
-    return type(inputs)(*parts) if hasattr(inputs, "_fields") else tuple(parts)
-
-
 @dataclass
 class ViewFeed:
     """Images that are decoded and framed anew for every batch."""
 
-    images: Tensor | ImageFiles
+    images: Tensor | Files
     rows: Tensor  # those that it will be asked for
     views: Views
     augment: bool
@@ -149,6 +142,39 @@ class ViewFeed:
         return self.views(images, seeds)
 
     def packed(self) -> Self:
-        if not isinstance(self.images, ImageFiles):
+        if isinstance(self.images, Tensor):
             return self
         return replace(self, images=self.images.packed(self.rows))
+
+
+def moved(inputs: Any, device: torch.device) -> Any:
+    """A tensor, or tuples of them, on a device."""
+    return _each(lambda part: part.to(device), inputs)
+
+
+def as_floats(inputs: Any) -> Any:
+    """With any images as floats in [0, 1]."""
+    if isinstance(inputs, Pinned):
+        return inputs._replace(inputs=as_floats(inputs.inputs))
+    return inputs / 255 if isinstance(inputs, Tensor) and inputs.dtype == torch.uint8 else inputs
+
+
+@torch.no_grad()
+def in_batches(
+    model: Model, function: Callable[[Any], Any], feed: Feed, rows: Tensor, device: torch.device,
+    size: int = 32,
+) -> Any:  # fmt: skip
+    """What one of a model's functions gives for the evaluation views of some rows, joined."""
+    batches: Iterable[Any] = (moved(feed(some, None), device) for some in rows.split(size))
+    if meets_images(model, in_training=False):
+        batches = map(as_floats, batches)
+    return _each(lambda *parts: torch.cat(parts), *map(function, batches))
+
+
+def _each(function: Callable[..., Tensor], *values: Any) -> Any:
+    """Apply a function to some tensors, or to those at each place in some like tuples."""
+    first = values[0]
+    if not isinstance(first, tuple):
+        return None if first is None else function(*values)
+    parts = [_each(function, *alike) for alike in zip(*values, strict=True)]
+    return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,39 +13,36 @@ from hcbm.data.subsets import Subset
 from hcbm.fast.gate import fastest_network, lock_step
 from hcbm.models.base import Model, overrides
 from hcbm.support.machine import backbone_threads, full_precision, hardware, torch_threads
-from hcbm.training.assembly import assemble, seeded
+from hcbm.support.seeds import seeded
+from hcbm.training.assembly import assemble
 from hcbm.training.calibration import calibrate
 from hcbm.training.loop import Job, Trained, Trainer
 from hcbm.training.problem import Problem
 from hcbm.training.recipe import ENCODER
 from hcbm.training.stages import derive, encode_rows, validation_outputs
 
-AfterEpoch = Callable[[], object]
 
-
-def train(
-    problem: Problem, jobs: Sequence[Job], device: torch.device, after_epoch: AfterEpoch = tuple
-) -> list[Trained]:
+def train(problem: Problem, jobs: Sequence[Job], device: torch.device) -> list[Trained]:
     """Several jobs train in lock-step if they can. They differ only in seed, dropout and rates."""
-    together = len(jobs) > 1 and _in_lock_step(problem, jobs, device, after_epoch)
-    return together or [_alone(problem, job, device, after_epoch) for job in jobs]
+    together = len(jobs) > 1 and _in_lock_step(problem, jobs, device)
+    return together or [_alone(problem, job, device) for job in jobs]
 
 
-def _alone(problem: Problem, job: Job, device: torch.device, after_epoch: AfterEpoch) -> Trained:
+def _alone(problem: Problem, job: Job, device: torch.device) -> Trained:
     started = time.perf_counter()
     with _repeatable(problem, job, device):
         model = _build(problem, job)
         model.backbone = fastest_network(model.backbone, model.reads == "stages", device)
         if job.base is None:
-            result = Trainer(model, problem, job, device).fit(after_epoch)
+            result = Trainer(model, problem, job, device).fit()
         else:
-            result = derive(model, problem, job, device, after_epoch)
+            result = derive(model, problem, job, device)
         result = _completed(result, model, problem, job, device)
     return replace(result, seconds=result.seconds + time.perf_counter() - started)
 
 
 def _in_lock_step(
-    problem: Problem, jobs: Sequence[Job], device: torch.device, after_epoch: AfterEpoch
+    problem: Problem, jobs: Sequence[Job], device: torch.device
 ) -> list[Trained] | None:
     started = time.perf_counter()
     with _repeatable(problem, jobs[0], device):
@@ -53,7 +50,7 @@ def _in_lock_step(
         trials = [trainer.start() for trainer in trainers]
         if (together := lock_step([trainer.step for trainer in trainers], trials)) is None:
             return None
-        together.train(trainers, after_epoch)
+        together.train(trainers)
         results = [
             _completed(each.finish(together.name), each.model, problem, each.job, device)
             for each in trainers

@@ -1,5 +1,6 @@
 """The training loop, for one model."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,18 +13,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hcbm.data.subsets import Subset
 from hcbm.fast.gate import TRIAL, fastest_step
 from hcbm.fast.step import Step
-from hcbm.models.base import Model, Output, overrides
+from hcbm.models.base import Model, Output, meets_images, overrides
 from hcbm.models.losses import Batch, ConceptLoss, class_weights, target_loss, target_scores
 from hcbm.support.seeds import generator
-from hcbm.training.augment import augment
+from hcbm.training.augment import augment, changed_by
 from hcbm.training.calibration import Calibration
-from hcbm.training.feeds import Feed, TensorFeed, moved
+from hcbm.training.feeds import TensorFeed, as_floats, in_batches, moved
 from hcbm.training.problem import Part, Problem
 from hcbm.training.recipe import ENCODER, Recipe
 from hcbm.training.step import PlainStep
 
 EXPLODED = 1e3  # a mean training loss above this is hundreds of times worse than guessing
-History = list[dict[str, float]]
+Row = dict[str, float]
+History = list[Row]
+Watcher = Callable[[Row], object]
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Job:
     subset: Subset
     seed: int
     prune: Callable[[History], bool] | None = None
+    watch: Watcher | None = None  # is given each epoch's row
     base: "Trained | None" = None  # the stored run that it is derived from
 
 
@@ -59,18 +63,19 @@ class Trainer:
 
     def __init__(self, model: Model, problem: Problem, job: Job, device: torch.device) -> None:
         self.model, self.job, self.recipe, self.device = model.to(device), job, job.recipe, device
-        self.train, self.val, self.test = (
-            _on(device, part) for part in (problem.train, problem.val, problem.test)
-        )
-        self.train_labels, self.val_labels = (
-            ConceptLoss(problem.schema, part.concepts, device, job.recipe.balance_concepts)
-            for part in (problem.train, problem.val)
-        )
+        self.train = _on(device, problem.train)
+        self.val = _on(device, problem.val)
+        self.test = _on(device, problem.test)
+        balanced = job.recipe.balance_concepts
+        self.train_labels = ConceptLoss(problem.schema, problem.train.concepts, device, balanced)
+        self.val_labels = ConceptLoss(problem.schema, problem.val.concepts, device, balanced)
         self.class_weights = self._class_weights(self.train.targets[job.subset.train])
         self.evaluation_batch = 16 if getattr(problem.backbone, "large", False) else 48
-        self.order, self.result = generator(job.seed, "order"), Trained()
+        self.change = copy.deepcopy(job.recipe.augment)  # a transform may keep a state
+        self.order = generator(job.seed, "order")
+        self.result = Trained()
 
-    def fit(self, after_epoch: Callable[[], object]) -> Trained:
+    def fit(self) -> Trained:
         trial = self.start()
         self.step = step = fastest_step(self.step, trial)
         for epoch in range(self.recipe.epochs):
@@ -79,20 +84,16 @@ class Trainer:
             for batch in batches:
                 losses.append(step.backward(batch))
                 step.update(lr)
-            goes_on = self.end_epoch(epoch, losses)
-            after_epoch()
-            if not goes_on:
+            if not self.end_epoch(epoch, losses):
                 break
         return self.finish(step.name)
 
     def start(self) -> Batch:
         """Set up the plain step. Returns a small batch, on which to try a faster one."""
-        rows, source = (
-            self.job.subset.train,
-            generator(self.job.seed, "dropout", device=self.device),
-        )
+        rows = self.job.subset.train
         self._call("before_training", self.train, rows, self.train_labels)
-        self.step = PlainStep(self.model, source, self.recipe.regime == ENCODER)
+        dropout = generator(self.job.seed, "dropout", device=self.device)
+        self.step = PlainStep(self.model, dropout, self.recipe)
         return self._batch(rows[:TRIAL].to(self.device), None, epoch=0)
 
     def begin_epoch(self, epoch: int) -> tuple[float, Iterator[Batch]]:
@@ -105,36 +106,54 @@ class Trainer:
         rows = rows[torch.randperm(len(rows), generator=self.order)].to(self.device)
         draws = torch.randint(2**31, rows.shape, generator=self.order)
         # BatchNorm cannot train on one small image, so a lone last one joins the batch before.
-        cuts = [*range(size, len(rows) - (self.recipe.finetune or any(map(_learns, norms))), size)]
+        needs_two = self.recipe.finetune or any(map(_learns, norms))
+        cuts = list(range(size, len(rows) - 1 if needs_two else len(rows), size))
         pairs = zip(rows.tensor_split(cuts), draws.tensor_split(cuts), strict=True)
         return self.recipe.rates(epoch)[0], (self._batch(*pair, epoch) for pair in pairs)
 
     def _batch(self, rows: Tensor, draws: Tensor | None, epoch: int) -> Batch:
+        recipe = self.recipe
+        return Batch(
+            inputs=self._inputs(rows, draws),
+            targets=self.train.targets.index_select(0, rows),
+            rows=rows,
+            labels=self.train_labels,
+            epoch=epoch,
+            progress=epoch / recipe.epochs,
+            concept_weight=None if recipe.two_stages else recipe.rates(epoch)[1],
+            class_weights=self.class_weights,
+            random_interventions=recipe.correction_rate,
+            sis_weight=recipe.sis_weight,
+        )
+
+    def _inputs(self, rows: Tensor, draws: Tensor | None) -> Any:
+        """Images stay as bytes, which are faster, unless code of a user's is to meet them."""
         recipe, inputs = self.recipe, self.train.feed(rows, draws)
         if (recipe.flips or recipe.shift) and draws is not None and isinstance(inputs, Tensor):
             inputs = augment(inputs, draws, recipe.flips, recipe.shift)
-        return Batch(
-            moved(inputs, self.device), self.train.targets.index_select(0, rows), epoch,
-            None if recipe.two_stages else recipe.rates(epoch)[1], rows, self.train_labels,
-            self.class_weights, epoch / recipe.epochs, recipe.correction_rate, recipe.sis_weight,
-        )  # fmt: skip
+        inputs = moved(inputs, self.device)
+        if self.change is not None or meets_images(self.model, in_training=True):
+            inputs = as_floats(inputs)
+        if self.change is not None and draws is not None and isinstance(inputs, Tensor):
+            inputs = changed_by(self.change, inputs, seed=int(draws[0]))
+        return inputs
 
     def end_epoch(self, epoch: int, losses: Sequence[Tensor]) -> bool:
         """Validate, and keep the weights if they are the best. Returns whether training goes on."""
         result, history, recipe = self.result, self.result.history, self.recipe
-        (lr, weight), (loss, concept_loss) = (
-            recipe.rates(epoch),
-            torch.stack([*losses]).mean(0).tolist(),
-        )
+        lr, weight = recipe.rates(epoch)
+        loss, concept_loss = torch.stack([*losses]).mean(0).tolist()
         row = {"epoch": epoch + 1, "lr": lr, "train_loss": loss}
         if concept_loss:
             row |= {"concept_weight": weight, "train_concept_loss": concept_loss}
-        history.append(row := row | self.validate(self.step.predict))
+        row |= self.validate(self.step.predict)
+        history.append(row)
+        if self.job.watch is not None:
+            self.job.watch(dict(row))
 
         weights = torch.stack([p.detach().sum() for p in self.step.parameters]).tolist()
-        if max(loss, concept_loss) > EXPLODED or not all(
-            map(math.isfinite, [*row.values(), *weights])
-        ):
+        finite = all(map(math.isfinite, [*row.values(), *weights]))
+        if not finite or max(loss, concept_loss) > EXPLODED:
             result.status = "diverged"
         elif self.job.prune is not None and self.job.prune(history):
             result.status = "pruned"
@@ -163,7 +182,8 @@ class Trainer:
 
     def validate(self, network: Callable[[Any], Output]) -> dict[str, float]:
         rows, schema = self.job.subset.val, self.model.schema
-        (output, logits), targets = self._predict(network, self.val, rows), self.val.targets[rows]
+        output, logits = self._predict(network, self.val, rows)
+        targets = self.val.targets[rows]
         if self.recipe.regime == ENCODER and logits is not None:
             return {"val_loss": self.val_labels(logits, rows.to(self.device)).item()}
         loss = target_loss(output, targets, schema, self._class_weights(targets))
@@ -176,18 +196,16 @@ class Trainer:
 
     def _predict(self, network: Callable[[Any], Output], part: Part, rows: Tensor) -> Output:
         self.model.eval()
-        return in_batches(network, part.feed, rows, self.device, self.evaluation_batch)
+        return in_batches(self.model, network, part.feed, rows, self.device, self.evaluation_batch)
 
     @torch.no_grad()
     def _call(self, method: str, part: Part, rows: Tensor, labels: ConceptLoss) -> bool:
         """Give a whole split to a model's method, if it has its own. Returns whether it has."""
-        if not overrides(type(model := self.model.eval()), method):
+        model = self.model.eval()
+        if not overrides(type(model), method):
             return False
-        features, rows = (
-            in_batches(model.features_of, part.feed, rows, self.device),
-            rows.to(self.device),
-        )
-        getattr(model, method)(Batch(features, part.targets[rows], 0, None, rows, labels, None))
+        features = in_batches(model, model.features_of, part.feed, rows, self.device)
+        getattr(model, method)(Batch(features, part.targets[rows], rows.to(self.device), labels))
         return True
 
     def _class_weights(self, targets: Tensor) -> Tensor | None:
@@ -195,7 +213,7 @@ class Trainer:
         return class_weights(targets, self.model.schema.outputs) if balanced else None
 
 
-def _best(history: History, recipe: Recipe) -> dict[str, float]:
+def _best(history: History, recipe: Recipe) -> Row:
     """The first of the best epochs so far."""
     if recipe.keep == "best_accuracy":
         score = "val_balanced_accuracy" if recipe.balance_classes else "val_accuracy"
@@ -216,18 +234,3 @@ def _on(device: torch.device, part: Part) -> Part:
 
 def _learns(layer: torch.nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in layer.parameters())
-
-
-@torch.no_grad()
-def in_batches(
-    function: Callable[[Any], Any], feed: Feed, rows: Tensor, device: torch.device, size: int = 32
-) -> Any:
-    """What a function gives for the evaluation views of some rows, joined together."""
-    return _joined([function(moved(feed(some, None), device)) for some in rows.split(size)])
-
-
-def _joined(batches: Sequence[Any]) -> Any:
-    if not isinstance(first := batches[0], tuple):
-        return None if first is None else torch.cat([*batches])
-    parts = [*map(_joined, zip(*batches, strict=True))]
-    return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)

@@ -19,8 +19,8 @@ from hcbm.models.backbone import Backbone, OwnBackbone, ReadyFeatures, Sizes, Sm
 from hcbm.models.pretrained import Frame, PretrainedBackbone, describe, load_backbone, whole_frame
 from hcbm.support.files import digest
 from hcbm.support.identity import code_of
+from hcbm.support.seeds import seeded
 from hcbm.training import rules
-from hcbm.training.assembly import seeded
 from hcbm.training.augment import Views
 from hcbm.training.cache import cached_features, cached_images
 from hcbm.training.feeds import Feed, TensorFeed, ViewFeed
@@ -113,8 +113,8 @@ def adapt(recipe: Recipe, data: Dataset) -> Recipe:
 def _usual_views(recipe: Recipe, images: int) -> int | str:
     affordable = min(MOST_VIEWS, VIEW_BUDGET // images)
     if recipe.frame == "crop":
-        return FRESH if recipe.finetune else affordable
-    return MIRROR if recipe.mirror and (recipe.finetune or affordable) else 0
+        return FRESH if recipe.runs_from_pixels else affordable
+    return MIRROR if recipe.mirror and (recipe.runs_from_pixels or affordable) else 0
 
 
 def pretrained(recipe: Recipe, data: Dataset) -> Pretrained | None:
@@ -153,17 +153,13 @@ def _load(
         return Pretrained(name, load_backbone(name, weights, frame, finetune))
 
 
-def runs_from_pixels(recipe: Recipe) -> bool:
-    """Whether a backbone is run at every step, and not replaced by its cached features."""
-    return recipe.finetune or recipe.views == FRESH
-
-
 def input_form(recipe: Recipe) -> tuple[object, ...]:
     """Adapted recipes with the same form can share a ``Problem``."""
     if recipe.backbone is None:
         return (recipe.kind.reads == "concepts",)
     network = recipe.backbone, recipe.weights, recipe.finetune, recipe.image_size
-    return (*network, recipe.frame, recipe.views, recipe.mirror, recipe.kind.reads)
+    views = recipe.frame, recipe.views, recipe.mirror, recipe.runs_from_pixels
+    return (*network, *views, recipe.kind.reads)
 
 
 def prepare(
@@ -187,7 +183,7 @@ def prepare(
             feed = TensorFeed(split.images())
         elif start is None:
             feed = _small_images(split, rows)
-        elif runs_from_pixels(recipe):
+        elif recipe.runs_from_pixels:
             feed = ViewFeed(split.pixels, rows, _views(recipe, start), augment=bool(recipe.views))
         else:
             count = 1 + training * (1 if recipe.views == MIRROR else int(recipe.views or 0))
@@ -208,7 +204,7 @@ def base_of(recipe: Recipe, data: Dataset, start: Pretrained | None) -> Backbone
     """What ``assemble`` builds on while a recipe trains."""
     if start is None:
         return ReadyFeatures(data.features) if data.features else None
-    return start.backbone if runs_from_pixels(recipe) else start.backbone.sizes
+    return start.backbone if recipe.runs_from_pixels else start.backbone.sizes
 
 
 def _views(recipe: Recipe, start: Pretrained) -> Views:

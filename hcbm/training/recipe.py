@@ -1,7 +1,7 @@
 """A recipe: which model, and how it is trained. What a recipe may not say is in ``rules``."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from inspect import signature
 from typing import Any, Self
@@ -11,7 +11,7 @@ from torch import nn
 from hcbm.models.architectures import ARCHITECTURES
 from hcbm.models.base import Model
 from hcbm.support.checks import listed
-from hcbm.support.identity import code_of
+from hcbm.support.identity import code_of, name_of
 from hcbm.training import rules
 
 AUTO, FRESH, MIRROR, PAPER = "auto", "fresh", "mirror", "paper"
@@ -30,13 +30,18 @@ class Recipe:
             ``intcem``, ``mixcem``, ``pcbm``, ``pcbm_h`` or ``scbm``; or a subclass of ``Model``.
         options: Keyword arguments for that class: numbers, text, or lists of them.
         epochs: Passes over the training images.
-        lr: Adam's learning rate: 0.001; 0.0005 on a frozen backbone, 0.0001 on a fine-tuned one.
+        lr: The learning rate: 0.001; 0.0005 on a frozen backbone, 0.0001 on a fine-tuned one.
             The oracle's is 0.01, or 0.001 when a backbone is named.
         dropout: 0.3; 0.15 with a backbone.
         lr_decay: Multiplies the learning rate every ``decay_every`` epochs: 0.7; 1 with a
             backbone and for the oracle.
         decay_every: 5; 10 with a backbone.
         schedule: ``step`` decays the rate as above. ``cosine`` takes it smoothly to zero.
+        weight_decay: Decoupled, as in AdamW: a step shrinks each weight by this times the rate.
+        optimizer: In place of Adam, a function ``make(parameters, lr)`` that gives a torch
+            optimiser. The schedule still applies.
+        augment: A function ``change(images)`` for each training batch: N x 3 x H x W floats in
+            [0, 1], in and out. A frozen backbone is then run at every step.
         concept_weight: Weighs the concept loss, a mean over concepts, against the target's.
         concept_decay: Multiplies the concept weight every epoch.
         batch_size: Images a step.
@@ -96,6 +101,9 @@ class Recipe:
     lr_decay: float | None = None
     decay_every: int | None = None
     schedule: str = "step"
+    weight_decay: float = 0.0
+    optimizer: Callable[..., Any] | None = field(default=None, hash=False)
+    augment: Callable[..., Any] | None = field(default=None, hash=False)
     concept_weight: float = 10.0
     concept_decay: float = 1.0
     batch_size: int = 16
@@ -142,6 +150,18 @@ class Recipe:
     @property
     def known_options(self) -> dict[str, Any] | None:
         return option_defaults(self.kind)
+
+    @property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """The fields that hold a user's function."""
+        values = {name: getattr(self, name) for name in rules.FUNCTION_FIELDS}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def runs_from_pixels(self) -> bool:
+        """Whether a backbone is run at every step, and not replaced by its cached features."""
+        augmented = self.backbone is not None and self.augment is not None
+        return self.finetune or self.views == FRESH or augmented
 
     @classmethod
     def paper(cls, model: str | type[Model], **fields: Any) -> Self:
@@ -198,7 +218,7 @@ class Recipe:
             ignored += ["head_lr"]
         if self.kind.reads == "concepts":
             usual |= {"lr": 1e-2 if self.backbone is None else 1e-3, "lr_decay": 1.0}
-            ignored += ["backbone", *rules.BACKBONE_FIELDS, *rules.SCRATCH_FIELDS]
+            ignored += ["backbone", "augment", *rules.BACKBONE_FIELDS, *rules.SCRATCH_FIELDS]
         filled = {name: value for name, value in usual.items() if getattr(self, name) is None}
         for name, values in self.kind.accepts.items():
             filled |= {} if getattr(self, name) in values else {name: values[0]}
@@ -259,10 +279,11 @@ class Recipe:
         return lr, self.concept_weight * self.concept_decay**epoch
 
     def to_json(self) -> dict[str, Any]:
-        """Every field, with a class or a module given by its name."""
+        """Every field, with a class, a module or a function given by its name."""
         values = {name: getattr(self, name) for name in DEFAULTS}
         if isinstance(self.backbone, nn.Module):
             values["backbone"] = type(self.backbone).__name__
+        values |= {name: name_of(function) for name, function in self.functions.items()}
         return {"model": self.name} | values
 
     def __str__(self) -> str:

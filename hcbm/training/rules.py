@@ -7,7 +7,7 @@ model that it builds. A rule belongs at the first of these that can tell.
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,20 @@ if TYPE_CHECKING:
 
 BACKBONE_FIELDS = ("weights", "finetune", "image_size", "views")
 SCRATCH_FIELDS = ("network", "flips", "shift")
+FUNCTION_FIELDS = ("optimizer", "augment")
+
+
+@dataclass(frozen=True)
+class AbsentFunction:
+    """Stands in a stored run's recipe for a function, since a run holds only its name."""
+
+    __name__: str
+
+    def __call__(self, *_: Any) -> None:
+        raise ValueError(
+            f"A stored run holds only the name of your function {self.__name__}. To train with "
+            "it, give the function to the Recipe again, or give load_run the recipe."
+        )
 
 
 def spelled(recipe: "Recipe") -> dict[str, Any]:
@@ -56,10 +70,9 @@ def check_together(recipe: "Recipe") -> None:
         )
     if recipe.views == "mirror" and not recipe.mirror:
         raise ValueError("views='mirror' contradicts mirror=False. Give views=0.")
-    if recipe.finetune and isinstance(recipe.views, int) and recipe.views > 0:
-        raise ValueError(
-            f"views must be 'mirror', 0 or 'fresh' when fine-tuning, not {recipe.views}."
-        )
+    if recipe.runs_from_pixels and isinstance(recipe.views, int) and recipe.views > 0:
+        when = "when fine-tuning" if recipe.finetune else "with augment"
+        raise ValueError(f"views must be 'mirror', 0 or 'fresh' {when}, not {recipe.views}.")
 
 
 def check_against_data(recipe: "Recipe", data: Dataset) -> None:
@@ -77,7 +90,7 @@ def check_against_data(recipe: "Recipe", data: Dataset) -> None:
     continuous = [concept.name for concept in data.concepts if concept.kind == "continuous"]
     if continuous and kind.has_concepts and recipe.bottleneck == "hard":
         raise ValueError(f"A hard bottleneck cannot round the continuous {continuous[0]!r}.")
-    if data.features and recipe.settings().keys() & {"backbone", *SCRATCH_FIELDS}:
+    if data.features and recipe.settings().keys() & {"backbone", "augment", *SCRATCH_FIELDS}:
         raise ValueError(f"{data.name} holds ready features, so {recipe} has no images to work on.")
     if recipe.views == "mirror" and recipe.mirror == "auto" and data.symmetry is None:
         raise ValueError(
@@ -173,6 +186,12 @@ def _sensitivity(name: str, value: Any) -> dict[str, float]:
     return {str(key): number(name, share, 0, 1, ends="()") for key, share in value.items()}
 
 
+def _function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise ValueError(f"{name} must be a function, given in Python, not {value!r:.60}.")
+    return value
+
+
 def _backbone(name: str, value: Any) -> str | nn.Module:
     return value if isinstance(value, nn.Module) else _text(name, value)
 
@@ -209,6 +228,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "lr_decay": partial(number, low=0, high=1, ends="(]"),
     "decay_every": whole,
     "schedule": partial(one_of, allowed=("step", "cosine")),
+    "weight_decay": partial(number, low=0),
+    "optimizer": _function,
+    "augment": _function,
     "concept_weight": partial(number, low=0),
     "concept_decay": partial(number, low=0, high=1, ends="(]"),
     "batch_size": whole,

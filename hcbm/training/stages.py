@@ -3,7 +3,6 @@
 ``Recipe.prerequisite`` names that run, and the runner hands it over as the job's ``base``.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,19 +12,13 @@ from hcbm.models.backbone import Backbone, Sizes
 from hcbm.models.base import Encoding, Model, Output
 from hcbm.models.shortlist import Examples
 from hcbm.training.assembly import probe, reached
-from hcbm.training.feeds import EncodingFeed, Feed, moved
-from hcbm.training.loop import Job, Trained, Trainer, in_batches
+from hcbm.training.feeds import EncodingFeed, Feed, in_batches, moved
+from hcbm.training.loop import Job, Trained, Trainer
 from hcbm.training.problem import Part, Problem
 from hcbm.training.threshold import choose_shift, reached_rates
 
 
-def derive(
-    model: Model,
-    problem: Problem,
-    job: Job,
-    device: torch.device,
-    after_epoch: Callable[[], object],
-) -> Trained:
+def derive(model: Model, problem: Problem, job: Job, device: torch.device) -> Trained:
     """Give a new model what its job's base has learned, and fit the rest."""
     assert job.base is not None
     if not job.recipe.trains:
@@ -33,7 +26,7 @@ def derive(
         add = _with_threshold if job.recipe.sensitivity else _with_list
         return add(Trainer(model, problem, job, device), job.base)
     problem = _head_problem(model, job.base.state, problem, job, device)
-    return Trainer(model, problem, job, device).fit(after_epoch)
+    return Trainer(model, problem, job, device).fit()
 
 
 def _with_list(trainer: Trainer, base: Trained) -> Trained:
@@ -132,6 +125,6 @@ def validation_outputs(model: Model, val: Part, job: Job, device: torch.device) 
 
 def encode_rows(model: Model, feed: Feed, rows: Tensor, device: torch.device) -> Encoding:
     """The encodings of the images' evaluation views, on the CPU."""
-    encoding = in_batches(model.to(device).eval().encode, feed, rows, device)
+    encoding = in_batches(model, model.to(device).eval().encode, feed, rows, device)
     model.cpu()
     return moved(encoding, torch.device("cpu"))

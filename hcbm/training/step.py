@@ -1,4 +1,7 @@
-"""The plain training step: the model's loss, autograd and Adam. It serves every model."""
+"""The plain training step: the model's loss, autograd and an optimiser. It serves every model."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,15 +11,21 @@ from hcbm.fast.step import Step
 from hcbm.models.base import Model
 from hcbm.models.dropout import seed_dropout
 from hcbm.models.losses import Batch
+from hcbm.training.recipe import ENCODER, Recipe
 
 
 class PlainStep(Step):
     name = "plain"
 
-    def __init__(self, model: Model, source: torch.Generator, concepts_only: bool) -> None:
-        super().__init__(model, source, concepts_only)
+    def __init__(self, model: Model, source: torch.Generator, recipe: Recipe) -> None:
+        super().__init__(model, source, concepts_only=recipe.regime == ENCODER)
         seed_dropout(model, source)
-        self.optimiser = Adam(self.parameters)
+        self.weight_decay, self.uses_adam = recipe.weight_decay, recipe.optimizer is None
+        self.optimiser: Adam | OwnOptimiser
+        if recipe.optimizer is None:
+            self.optimiser = Adam(self.parameters)
+        else:
+            self.optimiser = OwnOptimiser(self.parameters, recipe.optimizer, recipe.rates(0)[0])
 
     def backward(self, batch: Batch) -> Tensor:
         self.gradients = ()  # so that their memory, which is still in the cache, is used again
@@ -25,7 +34,8 @@ class PlainStep(Step):
         return torch.stack(batch.parts or (loss, torch.zeros_like(loss))).detach()
 
     def update(self, lr: float) -> None:
-        self.optimiser.step([gradient.contiguous() for gradient in self.gradients], lr)
+        gradients = [gradient.contiguous() for gradient in self.gradients]
+        self.optimiser.step(gradients, lr, self.weight_decay)
 
     def _loss(self, batch: Batch) -> Tensor:
         """A first stage learns from the concepts alone, whatever the model's own loss."""
@@ -50,7 +60,7 @@ class PlainStep(Step):
 
 
 class Adam:
-    """PyTorch's fused Adam, without the bookkeeping of ``torch.optim``, which takes as long."""
+    """PyTorch's fused AdamW, without the bookkeeping of ``torch.optim``, which takes as long."""
 
     def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
         self.parameters: list[Tensor] = [*parameters]
@@ -60,9 +70,31 @@ class Adam:
         self.steps = torch.zeros((), device=parameters[0].device)
 
     @torch.no_grad()
-    def step(self, gradients: list[Tensor], lr: float) -> None:
+    def step(self, gradients: list[Tensor], lr: float, decay: float) -> None:
         steps = [self.steps.add_(1)] * len(gradients)
-        torch._fused_adam_(
+        torch._fused_adamw_(
             self.parameters, gradients, self.means, self.squares, [], steps, lr=lr,
-            beta1=0.9, beta2=0.999, weight_decay=0, eps=1e-8, amsgrad=False, maximize=False,
+            beta1=0.9, beta2=0.999, weight_decay=decay, eps=1e-8, amsgrad=False, maximize=False,
         )  # fmt: skip
+
+
+class OwnOptimiser:
+    """A user's. The schedule scales each of its groups' rates, which so keep their proportions."""
+
+    def __init__(self, parameters: list[Any], make: Callable[..., Any], lr: float) -> None:
+        self.parameters, self.inner = parameters, make(list(parameters), lr)
+        if not isinstance(self.inner, torch.optim.Optimizer):
+            raise ValueError(f"optimizer must give a torch optimiser, not {self.inner!r:.60}.")
+        self.shares = [group["lr"] / lr for group in self.inner.param_groups]
+
+    @torch.no_grad()
+    def step(self, gradients: list[Tensor], lr: float, decay: float) -> None:
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        for group, share in zip(self.inner.param_groups, self.shares, strict=True):
+            group["lr"] = share * lr
+            if decay and group.get("weight_decay"):
+                raise ValueError("The optimizer has a weight_decay, so leave out the recipe's.")
+            if decay:
+                torch._foreach_mul_(group["params"], 1 - group["lr"] * decay)
+        self.inner.step()

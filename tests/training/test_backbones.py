@@ -9,8 +9,8 @@ import hcbm
 from hcbm import Recipe
 from hcbm.models.pretrained import create_network
 from hcbm.sources.export import export
+from hcbm.support.seeds import seeded
 from hcbm.training import cache, feeds
-from hcbm.training.assembly import seeded
 from hcbm.training.problem import adapt, prepare, pretrained
 
 TINY = Recipe("scm", backbone="test_resnet", weights="random", epochs=1, views=2)
