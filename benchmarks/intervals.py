@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from hcbm.analysis import scores
-from hcbm.analysis.intervals import over_seeds
+from hcbm.analysis.intervals import across_folds, over_seeds
 
 
 class Case(NamedTuple):
@@ -36,6 +36,7 @@ CASES = {
     "40 patients, 10 near-copies each, 93% right": Case(40, images=10, recall=0.93, shared=1),
 }
 GAIN = 0.2  # of a second model, in standard deviations; it shares most of the first one's noise
+FEATURES = 20
 SEEDS = 0.1  # the standard deviation of what a seed adds to a model's skill
 
 
@@ -77,6 +78,23 @@ def trial(case: Case, rng: np.random.Generator) -> dict[str, bool]:
     return {name: low <= true <= high for name, ((_, low, high), true) in found.items()}
 
 
+def folded_trial(images: int, recall: float, rng: np.random.Generator) -> dict[str, bool]:
+    """Five folds of a model that learns two classes' means. ``recall`` is the best possible."""
+    ill, folds = np.arange(images) % 2 == 1, np.arange(images) % 5
+    signs = np.where(ill, 1, -1)
+    inputs = rng.normal(size=(images, FEATURES))
+    inputs[:, 0] += signs * ndtri(recall)
+    weights = np.array([signs[folds != fold] @ inputs[folds != fold] for fold in range(6)])
+    skills = ndtri(recall) * weights[:, 0] / np.linalg.norm(weights, axis=1)  # the last saw all
+    said, groups = (inputs * weights[folds]).sum(axis=1), np.arange(images)
+    _, low, high = across_folds(scores.auc(said, ill, groups, folds), 0.5).interval()
+    areas = ndtr(np.sqrt(2) * skills)
+    return {
+        "the folds' models": low <= areas[:5].mean() <= high,
+        "a model of all the images": low <= areas[5] <= high,
+    }
+
+
 def coverage(case: Case, trials: int) -> "pd.Series[float]":
     rng = np.random.default_rng(0)
     return pd.DataFrame([trial(case, rng) for _ in range(trials)]).mean()
@@ -86,3 +104,8 @@ if __name__ == "__main__":
     trials = int(sys.argv[1]) if sys.argv[1:] else 2000
     table = pd.DataFrame({name: coverage(case, trials) for name, case in CASES.items()}).T
     print((100 * table).round(1).to_string())
+    rng = np.random.default_rng(0)
+    for images, recall in ((250, 0.75), (60, 0.75), (250, 0.6), (250, 0.5)):
+        held = pd.DataFrame([folded_trial(images, recall, rng) for _ in range(trials)]).mean()
+        print(f"\nCross-validated AUC, {images} images, at best {recall:.0%} right")
+        print((100 * held).round(1).to_string())

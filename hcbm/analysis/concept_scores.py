@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hcbm.analysis.intervals import Estimate
+from hcbm.analysis.intervals import Estimate, across_folds
 from hcbm.analysis.scores import Array, auc, rmse, share
 from hcbm.data.dataset import Concept
 
@@ -76,6 +76,8 @@ def _row(
         else:
             row[f"accuracy_{name}"] = ((guess > 0.5) == positive)[known].mean()
     for name, estimate in found.items():
+        if name.startswith("auc") and folds.any():
+            estimate = across_folds(estimate, 0.5)
         row[name], row[f"{name}_low"], row[f"{name}_high"] = estimate.interval()
     return row
 

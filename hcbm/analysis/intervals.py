@@ -89,6 +89,17 @@ def average(estimates: Sequence[Estimate]) -> Estimate:
     return replace(estimates[0], value=value, pulls=np.mean([e.pulls for e in estimates], axis=0))
 
 
+def across_folds(estimate: Estimate, chance: float) -> Estimate:
+    """A cross-validated score, with twice its variance if it could then be that of a guess.
+
+    Where there is nothing to learn, a pair of images that are alike by luck counts twice: each
+    helps the model that is tested on the other.
+    """
+    doubled = replace(estimate, pulls=math.sqrt(2) * estimate.pulls)
+    _, low, high = doubled.interval()
+    return doubled if low <= chance <= high else estimate
+
+
 def over_seeds(estimates: Sequence[Estimate]) -> Interval:
     """The mean of one score over runs with different seeds, allowing for seeds and images."""
     return widened(average(estimates), t_interval(each.value for each in estimates))

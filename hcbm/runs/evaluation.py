@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hcbm.analysis import scores
 from hcbm.analysis.concept_scores import concept_table
-from hcbm.analysis.intervals import Estimate
+from hcbm.analysis.intervals import Estimate, across_folds
 from hcbm.analysis.scores import Array
 from hcbm.data.attributes import shown
 from hcbm.data.dataset import Dataset, Split
@@ -78,6 +78,10 @@ class Evaluation:
             "balanced_accuracy": scores.balanced_accuracy(answers, targets, groups),
             "auc": scores.class_auc(self.outputs, targets, groups, self.folds),
         }
+        if len(self.runs) > 1:
+            counts = np.unique(targets, return_counts=True)[1]
+            chance = {"accuracy": counts.max() / len(targets), "balanced_accuracy": 1 / len(counts)}
+            found = {name: across_folds(found[name], chance.get(name, 0.5)) for name in found}
         for name in self.runs[0].recipe.sensitivity or ():
             sought = names.index(name)
             found |= scores.screening(answers == sought, targets == sought, groups)

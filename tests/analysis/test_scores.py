@@ -76,6 +76,12 @@ def test_the_interval_within_classes_holds_a_half_for_an_echo():
     assert 0.93 < np.mean(covered) < 0.98
 
 
+def test_cross_validation_seldom_finds_what_is_not_there():
+    rng = np.random.default_rng(0)
+    held = [SIMULATION["folded_trial"](100, 0.5, rng)["the folds' models"] for _ in range(400)]
+    assert 0.92 < np.mean(held) < 0.98
+
+
 def test_a_concept_that_echoes_the_class_is_told_from_one_that_sees():
     rng = np.random.default_rng(0)
     classes, groups = np.arange(2000) % 2, np.arange(2000)
