@@ -149,7 +149,9 @@ show_figure(
 say("With a soft bottleneck: test accuracy in percent, plus or minus half the interval.")
 show_table(findings.accuracy_table(pd.concat([soft, oracle])))
 bullets(*(findings.tally(soft, HYBRIDS, rival) for rival in ("standard", "cbm")))
-gaps = {m: hcbm.paired_difference(soft, m, "standard", "accuracy") for m in HYBRIDS}
+gaps = {
+    m: hcbm.paired_difference(soft, m, "standard", "accuracy", interval="seeds") for m in HYBRIDS
+}
 leads = {model: 100 * gap["mean"].mean() for model, gap in gaps.items()}
 each = (f"{lead:.1f}".replace("-", "−") + f" for {style.name(m)}" for m, lead in leads.items())
 say(f"Over all the sizes, the lead over the standard model in points is {', '.join(each)}.")
@@ -232,8 +234,8 @@ kinds = {f"{k.capitalize()} bottleneck": findings.select(largest, bottleneck=k) 
 show_figure(
     plots.mpo_curves(kinds, about["mpo_all_absent"], min(45, about["concepts"])),
     "MPO on CUB",
-    "At the largest size, with 95% intervals as bands. These are the experiments of the paper's "
-    "Figures 6 and A.2.",
+    "At the largest size. Bands are 95% intervals over seeds. These are the experiments of the "
+    "paper's Figures 6 and A.2.",
     results,
 )
 say(findings.concept_quality(kinds["Soft bottleneck"], about["mpo_all_absent"]))

@@ -140,7 +140,12 @@ figure = plots.accuracy_by_size(
     style.panels(networks.query("model != 'cbm'"), "classes", "{} classes")
 )
 for ax, runs in zip(figure.axes, sets.values(), strict=True):
-    means = 100 * hcbm.summarise(runs, by="model").set_index("model").loc[PAIR, "mean":"high"]
+    means = (
+        100
+        * hcbm.summarise(runs, by="model", interval="seeds")
+        .set_index("model")
+        .loc[PAIR, "mean":"high"]
+    )
     for x, (model, (mean, low, high)) in zip((42, 58), means.iterrows(), strict=True):
         label, colour, _ = style.look(model)
         ax.errorbar(x, mean, (high - low) / 2, color=colour, elinewidth=0.8)

@@ -135,7 +135,7 @@ show_figure(
     plots.intervention_curves(table),
     "Error against the number of corrected concepts",
     f"{data.name}, at size {settings.size}. Hybrids are dashed. "
-    + findings.seeds_note(table).replace(", with 95% intervals", ""),
+    + findings.seeds_note(table).replace(f", with {findings.OVER_SEEDS}", ""),
 )
 show_response(table)
 
@@ -236,7 +236,9 @@ show_figure(
     results,
 )
 groups = {"Clearly above it": [], "Clearly below it": [], "Within seed noise of it": []}
-for row in hcbm.summarise(findings.select(scarce, hybrid=False), by="model").itertuples():
+for row in hcbm.summarise(
+    findings.select(scarce, hybrid=False), by="model", interval="seeds"
+).itertuples():
     side = 0 if row.low > ceiling else 1 if row.high < ceiling else 2
     list(groups.values())[side].append(f"{style.name(row.model)} ({row.mean:.1%})")
 sides = (f"{title}: {', '.join(models)}." for title, models in groups.items() if models)

@@ -83,7 +83,7 @@ save_tables(runs=table)
 show_figure(
     plots.mpo_curves({"": table}, all_absent, settings.concepts),
     f"MPO at size {settings.size}",
-    f"{data.name}. Means of {table['seed'].nunique()} seeds, with 95% intervals as bands. "
+    f"{data.name}. Means of {table['seed'].nunique()} seeds. Bands are 95% intervals over them. "
     "No model is tuned.",
 )
 say(findings.concept_quality(table, all_absent))
@@ -115,7 +115,7 @@ figure, ax = style.canvas(7.6, 1.2 + 0.36 * settings.concepts)
 plots.interval_rows(ax, errors.melt(ignore_index=False).reset_index(), "variable", "value")
 ax.set(xlabel="Test images on which the concept is wrong (%)")
 ax.set_xlim(left=-0.02 * ax.get_xlim()[1])
-caption = f"Size {settings.size}. Means over seeds, with 95% intervals."
+caption = f"Size {settings.size}. Means and 95% intervals over seeds."
 show_figure(style.with_legend(figure), "Errors by concept", caption)
 mean = errors.mean()
 say(

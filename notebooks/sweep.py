@@ -153,12 +153,15 @@ for title, rows in sets.items():
 # $$
 
 # %%
-gaps = hcbm.paired_difference(full.rows.query("classes == 21"), "cbm_res", "standard")
+gaps = hcbm.paired_difference(
+    full.rows.query("classes == 21"), "cbm_res", "standard", interval="seeds"
+)
 
 # %% tags=["remove-input"]
 show_table(
     (100 * gaps.set_index("size")[["mean", "low", "high"]]).round(1).reset_index(),
-    "CBM-Res's lead over the standard model with 21 classes, in points, with its 95% interval.",
+    "CBM-Res's lead over the standard model with 21 classes, in points, with its 95% interval over "
+    "seeds.",
     full,
 )
 rivals = [model for model in ("standard", "cbm") if model in recipes]
@@ -167,13 +170,13 @@ if others and rivals:
     show_figure(
         plots.advantage_by_size({"": table}, others, rivals[0]),
         "The hybrids' advantage in this build's sweep",
-        "Differences paired by seed, with 95% intervals. Above the line, the hybrid is ahead.",
+        "Differences paired by seed, with 95% intervals over seeds. Above the line, the hybrid is ahead.",
     )
     bullets(*(findings.tally(table, others, rival) for rival in rivals))
 show_figure(
     plots.advantage_by_size(sets, HYBRIDS, "standard"),
     "The hybrids' advantage at full scale",
-    "Tuned by the paper's rule, and paired by seed, with 95% intervals.",
+    "Tuned by the paper's rule, and paired by seed, with 95% intervals over seeds.",
     full,
 )
 bullets(*(findings.tally(full.rows, HYBRIDS, rival) for rival in ("standard", "cbm")))
@@ -251,7 +254,7 @@ say(
 show_figure(
     plots.advantage_by_size(style.panels(best, "classes", "{} classes"), HYBRIDS, "standard"),
     "The hybrids' advantage, with every model at its best",
-    "Settings chosen by validation accuracy. Paired by seed, with 95% intervals.",
+    "Settings chosen by validation accuracy. Paired by seed, with 95% intervals over seeds.",
     sources,
 )
 say(findings.tally(best, HYBRIDS, "standard"))

@@ -22,7 +22,8 @@ TUNING_NOTES = {
 }
 CANDIDATES = ["data_efficiency", "untuned_standard", "challengers", "finalists"]
 CUB_CANDIDATES = ["cub", "cub_challengers"]
-DOTS = "A small dot is one seed, and the bars are 95% intervals for the mean."
+OVER_SEEDS = "95% intervals over the seeds alone"
+DOTS = f"A small dot is one seed, and the bars are {OVER_SEEDS}."
 
 
 def estimate(values: Iterable[float], digits: int = 1, scale: float = 100) -> str:
@@ -96,7 +97,7 @@ def seeds_note(table: pd.DataFrame) -> str:
     cells = [column for column in ("classes", "concepts", "signal", "size") if column in table]
     counts = table.groupby(["model", *cells], dropna=False)["seed"].nunique()
     count = " to ".join(map(str, dict.fromkeys([counts.min(), counts.max()])))
-    note = "One seed." if count == "1" else f"Means of {count} seeds, with 95% intervals."
+    note = "One seed." if count == "1" else f"Means of {count} seeds, with {OVER_SEEDS}."
     lost = len(table) - len(completed(table)) if "status" in table else 0
     return note + (f" Runs left out because they diverged: {lost}." if lost else "")
 
@@ -167,7 +168,9 @@ def tally(table: pd.DataFrame, models: Sequence[str], baseline: str) -> str:
     """How many of the comparisons with a baseline, over all sizes, are clear either way."""
     sets = [rows for _, rows in table.groupby("classes")] if "classes" in table else [table]
     differences = pd.concat(
-        paired_difference(rows, model, baseline, "accuracy") for rows in sets for model in models
+        paired_difference(rows, model, baseline, "accuracy", interval="seeds")
+        for rows in sets
+        for model in models
     )
     if differences["low"].isna().all():
         return f"One seed gives no intervals, so no comparison with {name(baseline)} is settled."

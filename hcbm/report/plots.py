@@ -37,7 +37,13 @@ def accuracy_by_size(
     figure, axes = canvas(7.6, 3.7, 1, len(tables), squeeze=False, sharey=shared_scale)
     for ax, (title, table) in zip(axes[0], tables.items(), strict=True):
         models = table.assign(size=table[by]).groupby("model", sort=False)
-        _lines(ax, {model: summarise(runs, "accuracy", "size") for model, runs in models})
+        _lines(
+            ax,
+            {
+                model: summarise(runs, "accuracy", "size", interval="seeds")
+                for model, runs in models
+            },
+        )
         ax.set(title=title)
         if ceiling is not None:
             ax.axhline(100 * ceiling, color=MUTED, ls=":", label=CEILING_LABEL)
@@ -55,7 +61,13 @@ def advantage_by_size(
     for ax, (title, table) in zip(axes[0], tables.items(), strict=True):
         ax.axhline(0, color=look(baseline).colour, lw=1, label=label(baseline))
         table = table.assign(size=table[by])
-        _lines(ax, {m: paired_difference(table, m, baseline, "accuracy") for m in models})
+        _lines(
+            ax,
+            {
+                m: paired_difference(table, m, baseline, "accuracy", interval="seeds")
+                for m in models
+            },
+        )
         ax.set(title=title)
     return _labelled(figure, by, "Difference in test accuracy (points)")
 
