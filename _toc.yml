@@ -48,6 +48,7 @@ parts:
       - file: book/manual/own-model
       - file: book/manual/training
       - file: book/manual/backbones
+      - file: book/manual/evidence
       - file: book/manual/audit
       - file: book/manual/attacks
       - file: book/manual/store

@@ -12,6 +12,7 @@ MARKS = {
     "sweep table": rb"\Amodel,size,seed,.*,key\r?\n",
     "search table": rb"\Amodel,trial,.*,key\r?\n",
     "prediction table": rb"\Aimage,(class,probability[,\r\n]|target,(.*,)?predicted_by\r?\n)",
+    "evaluation table": rb"\Afile,group,fold,target,prediction[,\r\n]",
     "attack table": rb"\Arow,class,outcome,new_class,",
     "recorded table": rb"\A(?=(.*,)?hardware[,\r\n])(.*,)?commit[,\r\n]",
     "recorded description": rb'\A\{\s*"format": \d+,[\s\S]*"data":',
