@@ -174,3 +174,44 @@ def test_bad_input_is_refused(victim, shapes):
     ]:
         with pytest.raises(ValueError, match=message):
             hcbm.attack(model, *arguments)
+
+
+def test_a_function_is_held_to_its_bounds_and_judged_by_the_model_as_it_was():
+    model, source = Toy(), torch.Generator().manual_seed(1)
+    images = torch.rand(150, 3, 2, 2, generator=source, dtype=torch.float64)
+    before = model(images)
+    labels = before.target.argmax(dim=1)
+    labels[:5] = (labels[:5] + 1) % 3
+
+    def cheat(model, images, labels, epsilon):
+        for _ in range(3):
+            model(images)
+        model.w[2].neg_()
+        labels.zero_()
+        return images.add_(100)
+
+    result = hcbm.attack(model, images, labels, cheat, 0.2, device="cpu")
+    expected = torch.cat([images[:5], (images[5:] + 0.2).clamp(max=1)])
+    torch.testing.assert_close(result.images, expected)
+    after = model(expected)
+    kept = ((before.concepts > 0) == (after.concepts > 0)).all(dim=1)
+    outcomes = np.where(after.target.argmax(dim=1) == labels, "out_of_steps", "success")
+    outcomes = np.where(kept, outcomes, "concept_changed").tolist()
+    assert result.outcomes == ["misclassified"] * 5 + outcomes[5:]
+    assert len(set(result.outcomes)) == 4
+    assert result.passes[5:].tolist() == [3] * 145
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        (lambda *_: None, {}, "not NoneType"),
+        (lambda _, images, *__: images[:1], {}, "the images' shape"),
+        (lambda _, images, *__: images / 0, {}, "finite floats"),
+        (lambda _, images, *__: images, {"steps": 5}, "given only epsilon"),
+    ],
+)
+def test_a_mistake_in_a_function_is_named(method, options, message):
+    images = torch.ones(2, 3, 2, 2, dtype=torch.float64)
+    with pytest.raises(ValueError, match=message):
+        hcbm.attack(Toy(), images, Toy()(images).target.argmax(dim=1), method, **options)

@@ -129,3 +129,23 @@ def test_the_command_names_bad_input(fitted, model, arguments, message, tmp_path
     assert main(["attack", str(run.path), *arguments, "--out", str(tmp_path / "out")]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_function_is_stored_under_its_code(fitted, shapes):
+    run, calls = fitted("cbm"), []
+
+    def make(share):
+        def noise(model, images, labels, epsilon):
+            calls.append(len(images))
+            return images + share * torch.randn_like(images)
+
+        return noise
+
+    first, again, other = (
+        attack_run(run, shapes, 4, method=make(share), epsilon=0.1) for share in (1, 1, 2)
+    )
+    assert first.key == again.key != other.key
+    assert calls == [4, 4]
+    summary = first.summary().iloc[0]
+    assert (summary["method"], summary["epsilon"], summary["attacked"]) == ("noise", 0.1, 4)
+    assert first.table["change"].tolist() == pytest.approx([0.1] * 4, abs=1e-6)
