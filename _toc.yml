@@ -46,6 +46,7 @@ parts:
       - file: book/manual/images
       - file: book/manual/datasets
       - file: book/manual/own-model
+      - file: book/manual/recipes
       - file: book/manual/training
       - file: book/manual/backbones
       - file: book/manual/evidence
