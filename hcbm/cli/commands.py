@@ -124,8 +124,8 @@ def audit(args: Namespace) -> None:
     from hcbm.report.audit.document import checked_pages
     from hcbm.runs.origin import data_of
 
-    pages = checked_pages(args.out, [args.data, args.weights])
-    options = _given(args, "backbone", "weights")
+    options = _fields(args) | _given(args, "weights", "folds", "workers")
+    pages = checked_pages(args.out, [args.data, options.get("weights")])
     for name, text in _given(args, "size", "seeds", "epochs", "images", "epsilon").items():
         options[name] = None if (name, text) == ("size", "all") else typed(text)
     runs = [hcbm.load_run(run) for run in args.runs or []]
@@ -208,14 +208,18 @@ def _load_value(name: str, text: str) -> Any:
     return text.replace("\\t", "\t") if name == "separator" else text
 
 
-def _recipes(args: Namespace) -> list[Recipe]:
+def _fields(args: Namespace) -> dict[str, Any]:
     texts = _pairs("--set", args.set, DEFAULTS)
     fields: dict[str, Any] = {
         name: text if name == "weights" else typed(text) for name, text in texts.items()
     }
     if "sensitivity" in texts:  # YAML would read a class named yes or 01 as something else
         fields["sensitivity"] = typed(_yaml(texts["sensitivity"], "sensitivity", yaml.BaseLoader))
-    fields |= _given(args, "epochs", "backbone")
+    return fields | _given(args, "epochs", "backbone")
+
+
+def _recipes(args: Namespace) -> list[Recipe]:
+    fields = _fields(args)
     fields = PAPER_SETTINGS | fields if args.paper else fields
     make: Callable[..., Recipe] = Recipe.efficient if args.efficient else Recipe
     return [make(model, **fields) for model in listed("--models", typed(args.models))]

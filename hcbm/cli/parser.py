@@ -95,9 +95,15 @@ def make_parser() -> Parser:
     audit.add_argument("--backbone", help="a pretrained model to freeze, such as resnet18.a1_in1k")
     audit.add_argument("--weights", help="a file that holds the backbone's weights")
     audit.add_argument("--size", help="images a class; by default all")
-    audit.add_argument("--seeds", help="a count (by default 3), or a list")
-    audit.add_argument("--epochs", help="by default, fewer for more images")
-    audit.add_argument("--images", help="how many to attack, for each run")
+    audit.add_argument("--seeds", help="a count or a list; by default 3, or 1 with folds")
+    audit.add_argument("--epochs", help="the most; by default, fewer for more images")
+    audit.add_argument("--folds", type=int, help="by default 5 if the test split is small, else 1")
+    audit.add_argument(
+        "--set", action="append", default=[], metavar="FIELD=VALUE",
+        help="any other field of hcbm.Recipe, such as 'sensitivity={malignant: 0.9}'",
+    )  # fmt: skip
+    audit.add_argument("--workers", type=int, help="by default one a core, or one a GPU")
+    audit.add_argument("--images", help="how many to attack, for each model")
     audit.add_argument("--epsilon", help="of the attack; by default 8/255")
     audit.add_argument("--out", type=Path, default=Path("audit.html"), help="by default audit.html")
 
