@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from scipy.special import betaincinv, gammaincinv, stdtrit
 
 TAILS = (0.025, 0.975)
@@ -34,20 +34,6 @@ def share_interval(hits: float, count: int, level: float = 0.95) -> Interval:
     low = betaincinv(hits, count - hits + 1, tail) if hits else 0
     high = betaincinv(hits + 1, count - hits, 1 - tail) if hits < count else 1
     return Interval(hits / count if count else math.nan, float(low), float(high))
-
-
-def recall_interval(recalls: ArrayLike, counts: Sequence[int]) -> Interval:
-    """The mean of seeds x classes of recalls, allowing for the test images and for the seeds.
-
-    Each class's exact interval and Student's t over the seeds are added in squares.
-    """
-    table = np.asarray(recalls, float)
-    exact = [share_interval(r * n, n) for r, n in zip(table.mean(axis=0), counts, strict=True)]
-    mean, low, _ = t_interval(table.mean(axis=1))
-    seeds = 0 if math.isnan(low) else mean - low
-    below = math.hypot(seeds, *((each.mean - each.low) / len(exact) for each in exact))
-    above = math.hypot(seeds, *((each.high - each.mean) / len(exact) for each in exact))
-    return Interval(mean, max(mean - below, 0), min(mean + above, 1))
 
 
 @dataclass(frozen=True, eq=False)

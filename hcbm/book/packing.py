@@ -14,6 +14,7 @@ PROJECT = ("pyproject.toml", "README.md", "LICENSE")  # with these, an installed
 SETTINGS = ("_config.yml", "_toc.yml", "book/*.bib", "book/static/*.css", "book/static/*.js")
 PAGE = re.compile(r"\b(?:root|file): *[\"']?([^\n\"'#,}]+)")
 LINK = re.compile(r"(?:\]\(|\{(?:image|figure|include|literalinclude)\} +)([^\s()#]+)")
+STATIC = re.compile(r'href="[./]*_static/([\w.-]+)"')  # a page of HTML that is served as it is
 TABLE = re.compile(r"""\bexperiment\(\s*["']([^"']+)""")
 
 
@@ -28,6 +29,7 @@ def book_sources(root: Path) -> list[Path]:
         text = page.read_text("utf-8")
         links = (Path(os.path.normpath(page.parent / link)) for link in LINK.findall(text))
         found |= {link for link in links if link.is_relative_to(root / "book")}
+        found |= {root / "book" / "static" / name for name in STATIC.findall(text)}
         for table in TABLE.findall(text):
             found |= {root / "book" / "results" / f"{table}.{kind}" for kind in ("csv", "json")}
     return sorted(path.relative_to(root) for path in found if path.is_file())

@@ -21,7 +21,7 @@ from hcbm.support.machine import pick_device
 from hcbm.support.text import typed
 from hcbm.training.recipe import Recipe
 
-_PATHS = ("cub", "wbcatt", "oai", "path", "weights")
+_PATHS = ("cub", "wbcatt", "breast", "oai", "path", "weights")
 _PAPER = {"per_class": 1000, "epochs": 50, "seeds": 10, "subset_sizes": [50, 100, 150, 200, 250]}
 PROFILES: dict[str, dict[str, Any]] = {
     "smoke": {"per_class": 200, "epochs": 2, "seeds": 2, "subset_sizes": [10, 20], "size": 10},
@@ -168,6 +168,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "wbcatt_size": partial(whole, low=2),
     "graded_size": partial(whole, low=10),
     "single_concepts": partial(whole, low=1),
+    "folds": whole,
+    "fields": _options,
     "load": _options,
     "runs": _runs,
     "out": _folder,

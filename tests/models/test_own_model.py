@@ -111,7 +111,7 @@ def test_it_is_measured_attacked_and_audited(fitted, shapes, model, tmp_path):
     named = hcbm.predict(run, tmp_path / "data" / "test")["class"].tolist()
     assert named == [shapes.class_names[i] for i in run.predictions.target.argmax(1)]
     page = hcbm.audit(shapes, {"Mine": run}, tmp_path / "a.html", images=2).read_text()
-    assert "use <em>Mine</em>" in page
+    assert "Of the models tried, use <em>Mine</em>" in page
 
 
 def test_a_head_that_the_solver_cannot_read_is_never_called_safe(fitted, shapes):

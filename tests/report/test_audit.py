@@ -1,7 +1,7 @@
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -10,11 +10,7 @@ from torch import nn
 
 import hcbm
 from hcbm.cli import main
-from hcbm.data.schema import Schema
-from hcbm.models.base import Output
-from hcbm.report import findings
-from hcbm.report.audit import advice, sections
-from hcbm.report.audit import measures as audit
+from hcbm.report.audit import advice, examples, figures, lineup, measures, sections
 from hcbm.report.audit.document import checked_pages
 from hcbm.runs.origin import data_of
 from hcbm.sources.export import export
@@ -22,14 +18,14 @@ from hcbm.sources.export import export
 HOSTILE = "<script>alert(1)</script> ![x](//example.invalid/x) {x}"
 
 
-def report(tmp_path, *arguments, figures=3):
+def report(tmp_path, *arguments, count=5):
     assert main(["audit", *map(str, arguments), "--out", str(tmp_path / "audit.html")]) == 0
-    return checked(tmp_path / "audit.html", figures)
+    return checked(tmp_path / "audit.html", count)
 
 
-def checked(path, figures):
+def checked(path, count):
     page = path.read_text("utf-8")
-    assert page.count("<img") == page.count('src="data:image/png') == figures
+    assert page.count("<img") == page.count('src="data:image/png') == count
     assert not re.search(r"<script|<link|href=", page)
     page = re.sub(r'src="[^"]*"', "", page)
     assert not re.search(r"\bnan\b", page)
@@ -57,20 +53,27 @@ def small_backbone(seed=0):
         return nn.Sequential(nn.Conv2d(3, 2, 4, 4), nn.Flatten())
 
 
+@pytest.mark.slow
 def test_the_report_holds_nothing_of_the_users_and_the_second_page_does(lesions, tmp_path):
     data = hcbm.load(lesions)
     data = replace(data, warnings=["Jane Roe has two ages."], notes=["Left out: John Roe."])
     recipe = hcbm.Recipe("cbm", backbone=small_backbone(), image_size=32, epochs=2)
     path = hcbm.audit(data, [hcbm.fit(data, recipe)], tmp_path / "a.html", images=1)
-    page, second = checked(path, 3), checked(tmp_path / "a-examples.html", 2)
+    page, second = checked(path, 5), checked(tmp_path / "a-examples.html", 2)
     assert "Roe" not in page
     assert re.findall('alt="([^"]*)"', page) == [
-        "Scores", "Confusion matrix", "Error against the number of corrections",
+        "Scores", "Confusion matrix", "ROC curve", "Calibration",
+        "Error against the number of corrections",
     ]  # fmt: skip
     assert "warnings from reading the data (1)" in page
     assert "Mend" not in page
     assert "&lt;script&gt;alert(1)&lt;/script&gt; ![x](//example.invalid/x) {x}</td>" in page
-    for phrase in ("better than guessing", "correcting every concept", "SIS", "Proved"):
+    for phrase in (
+        "Guessing has",
+        "Correcting every concept",
+        "No concept can be judged",
+        "Proved",
+    ):
         assert phrase in page
     for phrase in ("holds images from your data", "Jane Roe", "John Roe", "Saliency maps"):
         assert phrase in second
@@ -97,15 +100,6 @@ def test_neither_page_replaces_a_users_file(name, shapes, tmp_path, store):
     assert not list(store.iterdir())
 
 
-def test_a_module_is_trained_on_files_and_too_few_images_leave_out_the_short_list(lesions):
-    options = {"backbone": small_backbone(), "weights": None}
-    named, note = audit.train_models(hcbm.load(lesions), None, 1, 1, **options)
-    assert [model for model, _ in named] == [
-        "Standard", "CBM", "CBM-Res", "CBM-Skip", "Independent CBM", "Independent hard CBM",
-    ]  # fmt: skip
-    assert "short list is left out. A short list needs 100 validation images" in note
-
-
 @pytest.mark.parametrize("finetune", [False, True])
 def test_backbones_that_differ_only_in_their_weights_get_two_names(lesions, finetune):
     data = hcbm.load(lesions)
@@ -115,29 +109,8 @@ def test_backbones_that_differ_only_in_their_weights_get_two_names(lesions, fine
         return hcbm.fit(data, hcbm.Recipe("cbm", epochs=1, **fields), seed=seed)
 
     runs = [fit(0, seed=0), fit(1, seed=1), fit(1, seed=0), fit(0, seed=1)]
-    named, _ = audit.name_runs([*runs, runs[0]], data)
-    assert [model for model, _ in named] == ["CBM", "CBM #2", "CBM #2", "CBM"]
-    assert [run.key for _, run in named] == [run.key for run in runs]
-
-
-@pytest.mark.parametrize(("wrong", "better"), [(15, False), (4, True)])
-def test_a_concept_beats_guessing_only_beyond_the_luck_of_the_test_images(wrong, better):
-    source, labels = torch.Generator().manual_seed(0), (torch.arange(32) // 2 % 2.0)[:, None]
-    splits = [(torch.randn(32, 2, generator=source), torch.arange(32) % 2, labels) for _ in "abc"]
-    data, logits = hcbm.from_tensors(*splits), 2 * labels - 1
-    logits[:wrong] *= -1
-    run = SimpleNamespace(schema=Schema.of(data), predictions=Output(None, logits))
-    [row] = audit.concept_errors([run], data).to_dict("records")
-    assert (row["error"], row["guess"], row["better"]) == (wrong / 32, 0.5, better)
-
-
-def test_one_seed_with_an_rmse_just_under_guessing_is_not_ready(graded):
-    table = scores(val_error=[0.2, 0.1, 0.4, 0.3], accuracy=[0] * 4, rmse=0.99)
-    [sentence] = advice.on_models(table.assign(beats_guessing=False), graded, {"rmse": 1.0})
-    assert sentence.startswith("**No model is ready")
-    assert (
-        "use CBM-Res" in advice.on_models(table.assign(beats_guessing=True), graded, {"rmse": 1})[0]
-    )
+    named = lineup.name_runs([*runs, runs[0]], data).runs
+    assert named == {"CBM": [[runs[0]], [runs[3]]], "CBM #2": [[runs[1]], [runs[2]]]}
 
 
 @pytest.fixture(scope="module")
@@ -147,18 +120,34 @@ def graded():
 
 @pytest.mark.slow
 def test_the_command_trains_and_audits_every_model(lesions, tmp_path):
-    page = report(tmp_path, lesions, "--epochs", 1, "--seeds", 1, "--images", 1)
+    page = report(
+        tmp_path,
+        lesions,
+        "--epochs",
+        1,
+        "--folds",
+        1,
+        "--seeds",
+        1,
+        "--images",
+        1,
+        "--set",
+        "sensitivity={b: 0.8}",
+        "--workers",
+        1,
+    )
     assert "Roe" not in page
     assert "The model with a short list is left out" in page
-    assert page.count("(complete)") == 7
+    assert page.count("sensitivity={") == 8
+    assert "the sensitivity of 80% that was asked for" in page
 
 
 @pytest.mark.slow
 def test_stored_runs_on_a_numeric_target_are_audited_without_training(graded, tmp_path, store):
     keys = [hcbm.fit(graded, hcbm.Recipe("cbm", epochs=epochs)).key for epochs in (1, 2)]
-    page = report(tmp_path, "--runs", *keys, figures=2)
+    page = report(tmp_path, "--runs", *keys, count=2)
     assert len(list(store.glob("runs/*"))) == 2
-    for phrase in ("CBM #2", "an RMSE of", "left out for a numeric target"):
+    for phrase in ("CBM #2", "its RMSE on", "The attack is left out"):
         assert phrase in page
 
 
@@ -170,6 +159,7 @@ def test_moved_data_is_read_with_its_runs_options(tmp_path):
     assert data_of(run, moved).fingerprint() == data.fingerprint()
 
 
+@pytest.mark.slow
 def test_generated_pixels_may_differ_only_if_another_processor_drew_them(monkeypatch):
     data = hcbm.concept_shapes(concepts=5, per_class=5)
     data.train.pixels[0, 9, 9, 0] ^= 1  # as another processor might round it
@@ -198,79 +188,88 @@ def test_bad_input_gets_one_line(tmp_path, capsys, fitted):
 
 def test_data_and_runs_without_concepts_are_refused(shapes, fitted):
     with pytest.raises(ValueError, match="no concepts to audit"):
-        audit.train_models(shapes.with_concepts([]), None, 1, 1)
+        lineup.train_models(shapes.with_concepts([]), None, 1, 1, 1)
     with pytest.raises(ValueError, match="needs a run of a model with concepts"):
-        audit.name_runs([fitted("standard", epochs=1)], shapes)
+        lineup.name_runs([fitted("standard", epochs=1)], shapes)
 
 
-def test_a_diverged_run_is_counted_and_never_advised(shapes, fitted):
-    with pytest.warns(RuntimeWarning, match="diverged"):
-        runs = [fitted("cbm", epochs=1), fitted("cbm_res", epochs=1, lr=1e6)]
-    with pytest.warns(RuntimeWarning, match="oracles or bare encoders: 1"):
-        by_seed, _ = audit.name_runs([*runs, fitted("oracle", epochs=1)], shapes)
-    table = audit.measure_runs(by_seed, shapes)
-    assert advice.choose(table) == ("CBM", "CBM")
-    assert "because they diverged: 1" in findings.seeds_note(table)
-
-
-def test_guessing_gives_the_commonest_values(shapes):
-    train = replace(shapes.train, targets=shapes.train.targets.clamp(min=3))
-    guess = audit.guessing(replace(shapes, train=train))
-    commonest = (train.concepts.mean(dim=0) > 0.5).float()
-    right = (shapes.test.concepts == commonest).float().mean().item()
-    assert (guess["accuracy"], guess["concept_accuracy"]) == pytest.approx((0.1, right))
-
-
-def scores(**columns):
-    models = ["standard", "cbm_res", "cbm", "independent"]
-    table = pd.DataFrame({"model": models, "seed": 0, "status": "complete"} | columns)
-    table["recalls"] = [[accuracy] * 10 for accuracy in table["accuracy"]]
-    return table.assign(explains=[False, True, True, True], hybrid=[False, True, False, False])
-
-
-def test_the_advice_is_chosen_on_validation_images_alone(shapes):
-    table = scores(val_error=[0.2, 0.1, 0.4, 0.3], accuracy=[0.9, 0.8, 0.7, 0.6])
-    first, _, second = advice.on_models(table, shapes, {"accuracy": 0.1})
-    assert "use CBM-Res" in first
-    assert "80.0% (69.6 to 88.1)" in first  # Clopper and Pearson's, for 64 of 80
-    assert "the independent CBM is the best" in second
-    assert advice.on_models(table, shapes, {"accuracy": 0.75})[0].startswith("**No model is ready")
-
-
-@pytest.mark.parametrize(
-    ("error", "share", "phrase"),
-    [
-        (0.11, 0.9, "binds, use CBM-Res.** On 50% of the test images"),
-        (0.11, 0.7, "binding explanation: its list has one class on only 70%"),
-        (0.15, 0.9, "binding explanation: it trails the best model by 5.0"),
-    ],
-)
-def test_a_short_list_is_advised_only_if_it_binds_and_costs_little(shapes, error, share, phrase):
-    table = scores(val_error=[0.1, error, 0.4, 0.3], accuracy=[0.9, 0.8, 0.7, 0.6])
-    table.loc[1, ["val_certified", "certified"]] = share, 0.5
-    [sentence] = advice.on_short_lists(table, shapes)
-    assert phrase in sentence
-
-
-def rare_class():
+def rare_class(counts=(600, 300, 300)):
     """Features in which the rare class overlaps the common one."""
     source, splits = torch.Generator().manual_seed(0), []
-    for count in (600, 300, 300):
+    for count in counts:
         targets = (torch.arange(count) % 10 == 0).long()
         features = torch.randn(count, 4, generator=source) + targets[:, None]
         splits.append((features, targets, (features[:, :2] > 0.5).float()))
     return hcbm.from_tensors(*splits, class_names=["nevus", "melanoma"])
 
 
-@pytest.mark.slow
-def test_uneven_classes_are_trained_with_balance_and_a_missed_class_is_named(tmp_path):
-    data = rare_class()
-    plain = hcbm.fit(data, hcbm.Recipe("cbm", epochs=2, balance_classes=False))
-    opening = checked(hcbm.audit(data, [plain], tmp_path / "a.html"), 3).partition("<h2>")[0]
-    assert "No model is ready" in opening
-    assert "often misses melanoma" in opening
+def test_a_diverged_run_is_never_advised_and_an_oracle_never_chosen(shapes, fitted):
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        runs = [fitted("cbm", epochs=1), fitted("cbm_res", epochs=1, lr=1e6)]
+    tables, _ = measures.measure_runs(lineup.name_runs([*runs, fitted("oracle")], shapes))
+    assert [*tables.models.index] == ["CBM", "Oracle"]
+    assert advice.choose(tables.models) == ("CBM", "CBM")
+    assert tables.get("Oracle", "ahead").low > 0
 
-    page = checked(hcbm.audit(data, out=tmp_path / "b.html", seeds=1, epochs=3), 3)
-    assert "a balanced accuracy of" in page
-    assert page.count("balance_classes=True") == 7
-    assert "<td>melanoma</td>\n<td>60 (10.0%)</td>" in page
+
+@pytest.mark.parametrize(
+    ("counts", "small"),
+    [((600, 300, 300), True), ((600, 300, 1000), True), ((60, 30, 1200), False)],
+)
+def test_a_test_split_is_too_small_by_its_rare_class(counts, small):
+    assert lineup.too_small(rare_class(counts)) == small
+
+
+def test_the_tables_agree_with_plain_counting():
+    data = rare_class()
+    run = hcbm.fit(data, hcbm.Recipe("cbm_res", epochs=2, lr=0.02, balance_classes=False))
+    tables, results = measures.measure_runs(lineup.name_runs([run], data))
+    value = tables.scores.loc["CBM-Res", "value"]
+    assert value["score"] == pytest.approx(run.metrics["balanced_accuracy"])
+    assert (value["guess"], value["gain"]) == pytest.approx((0.5, value["score"] - 0.5))
+    assert value["sis"] == pytest.approx(hcbm.leakage(run, data)["sis"])
+    wrong = ((run.predictions.concepts > 0) != data.test.concepts).any(dim=1)
+    assert value["spoilt"] == pytest.approx(wrong.double().mean().item())
+    assert tables.models["val_error"].item() == pytest.approx(
+        1 - run.metrics["val_balanced_accuracy"]
+    )
+    assert "often misses *melanoma*" in advice.advise(tables)[1]
+
+    found = results["CBM-Res"]
+    assert ((figures.margins(found.outputs, 1) > 0) == found.answers).all()
+    right, mistakes = examples.chosen(found)
+    assert (found.answers == found.targets)[right].all()
+    missed = found.images.query("target == 'melanoma' and prediction == 'nevus'")
+    assert missed["nevus"].idxmax() in mistakes
+
+
+def test_with_folds_no_scored_image_had_a_say_in_the_choice():
+    data = rare_class((100, 50, 50))
+    trained = lineup.train_models(data, None, None, 3, 1, epochs=1)
+    tables, results = measures.measure_runs(trained)
+    choosing = set(trained.parts[0].val.digests())
+    assert (tables.models["val_images"].dropna() == len(choosing)).all()
+    for found in results.values():
+        scored = [digest for part in found.parts for digest in part.split.digests()]
+        assert len(set(scored)) == len(scored) == 200 - len(choosing)
+        assert not choosing & set(scored)
+    assert "short list is left out" in trained.notes[-1]
+
+
+def test_a_field_that_tells_the_models_apart_is_refused(shapes):
+    with pytest.raises(ValueError, match="sets regime itself"):
+        hcbm.audit(shapes, regime="sequential")
+    with pytest.raises(ValueError, match="'learning_rate'"):
+        hcbm.audit(shapes, learning_rate=1)
+
+
+@pytest.mark.slow
+def test_small_data_is_cross_validated_and_keeps_its_best_epoch(tmp_path, store):
+    path = hcbm.audit(rare_class((200, 50, 50)), out=tmp_path / "a.html", epochs=20, lr=0.05)
+    page = checked(path, 5)
+    assert "The 300 images were dealt into 5 folds" in page
+    assert "its balanced accuracy on" in page
+    runs = [hcbm.load_run(folder) for folder in store.glob("runs/*")]
+    for run in runs:
+        assert run.details["kept_epoch"] == np.argmin(run.history["val_loss"]) + 1
+    assert min(len(run.history) for run in runs) < 20

@@ -1,234 +1,279 @@
-"""An audit's opening sentences. Models are chosen on validation images, and scored on test ones."""
+"""An audit's opening sentences, from its tables alone. Each gives an interval and its count.
 
-from collections.abc import Mapping
+Models are chosen on validation images. Whether a choice holds is then judged on the scored ones.
+"""
 
-import numpy as np
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
 import pandas as pd
 
-from hcbm.analysis.intervals import Interval, recall_interval, t_interval
-from hcbm.analysis.metrics import bayes_ceiling
-from hcbm.data.dataset import Dataset
-from hcbm.report.attacks import rate
-from hcbm.report.audit.measures import guessing, main_metric
-from hcbm.report.findings import completed, upper_first
+from hcbm.report.findings import upper_first
 from hcbm.report.style import name
 from hcbm.support.text import plain
 
-SMALL_LEAK = 0.05  # of CTL, below which the opening does not mention it
-LOW_RECALL = 2 / 3  # below which a class is named as missed
+FEW = 10  # images with a concept, or without it, below which it is not judged
+LOW_RECALL = 0.75  # if a class's whole interval is below this, it is often missed
+MOSTLY = 0.8  # of validation images, that a short list must certify
+CLOSE = 0.02  # of accuracy: a gap too small to matter
 MOST_NAMED = 8
-# On validation images: the least share that a short list must certify, and the most it may trail.
-MOSTLY, CLOSE = 0.8, 0.02
+TITLES = {"rmse": "RMSE", "accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
 
 
-def choose(table: pd.DataFrame) -> tuple[str, str]:
+class Finding(NamedTuple):
+    value: float
+    low: float
+    high: float
+    images: int
+
+    def __str__(self) -> str:
+        digits = 0 if self.images < 1000 else 1
+        value, low, high = (f"{100 * number:z.{digits}f}" for number in self[:3])
+        return f"{value}% ({low} to {high})"
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """All that the advice may rest on.
+
+    Attributes:
+        models: A row a model: its ``kind``, the share of its seeds ``lost``, the class ``sought``
+            by a threshold with its ``goal``, and ``val_error``, ``val_certified``, ``val_images``.
+        scores: By model and measure: ``value``, ``low``, ``high``, ``count``. In a difference
+            (``gain``, ``behind``, ``ahead``, ``mended``), the sign is as its name says.
+        concepts: As from ``evaluate``, for the best CBM.
+        metric: What the measure ``score`` is.
+    """
+
+    models: pd.DataFrame
+    scores: pd.DataFrame
+    concepts: pd.DataFrame
+    metric: str
+
+    @cached_property
+    def _rows(self) -> dict[Any, Any]:
+        return dict(zip(self.scores.index, self.scores.to_numpy(), strict=True))
+
+    def has(self, model: str, measure: str) -> bool:
+        return (model, measure) in self._rows and self.get(model, measure).images > 0
+
+    def get(self, model: str, measure: str) -> Finding:
+        value, low, high, count = self._rows[model, measure]
+        return Finding(value, low, high, int(count))
+
+    def score(self, model: str, measure: str = "score") -> str:
+        found = self.get(model, measure)
+        if self.metric == "rmse":
+            return f"{found.value:.3g} ({found.low:.3g} to {found.high:.3g})"
+        return str(found)
+
+    def gap(self, model: str, measure: str) -> str:
+        return self.score(model, measure).replace("%", " points").replace("-", "−")
+
+    def result(self, model: str) -> str:
+        images = self.get(model, "score").images
+        return f"its {TITLES[self.metric]} on {images:,} images is {self.score(model)}"
+
+
+def choose(models: pd.DataFrame) -> tuple[str, str]:
     """The best model of all, and the best CBM; or, where there is none, the best hybrid."""
-    means = table.groupby("model").agg(
-        lost=("val_error", lambda errors: errors.isna().mean()), error=("val_error", "mean")
-    )  # a model that sometimes diverges comes after those that never do
-    ranking = list(means.dropna().sort_values(["lost", "error"]).index)
-    with_concepts = [model for model in ranking if completed(table, model)["explains"].all()]
-    pure = [model for model in with_concepts if not _is_hybrid(table, model)]
-    return ranking[0], (pure or with_concepts)[0]
+    kinds = models[models["kind"] != "oracle"].sort_values(["lost", "val_error"])["kind"]
+    return kinds.index[0], [*kinds.index[kinds == "cbm"], *kinds.index[kinds == "hybrid"]][0]
 
 
-def interval(runs: pd.DataFrame, data: Dataset, metric: str) -> Interval:
-    """For an accuracy, it covers the luck of the test set as well as that of training."""
-    if metric == "accuracy":
-        return recall_interval(runs[["accuracy"]], [len(data.test)])
-    if metric == "balanced_accuracy":
-        tested, counts = data.test.targets.unique(return_counts=True)
-        return recall_interval(np.array([*runs["recalls"]])[:, tested.numpy()], counts.tolist())
-    return t_interval(runs[metric])
+def candidates(models: pd.DataFrame) -> list[str]:
+    """The models that the advice can put forward: those two, and any with a short list."""
+    return [*dict.fromkeys([*choose(models), *models["val_certified"].dropna().index])]
 
 
-def class_recalls(runs: pd.DataFrame, data: Dataset) -> dict[str, Interval]:
-    """For each class that has test images."""
-    table, (tested, counts) = (
-        np.array([*runs["recalls"]]),
-        data.test.targets.unique(return_counts=True),
+def advise(tables: Tables) -> list[str]:
+    best, explained = choose(tables.models)
+    said = [_on_best(tables, best), _on_classes(tables, best)]
+    if explained != best and tables.models.loc[explained, "kind"] == "cbm":
+        said.append(_on_cbm(tables, best, explained))
+    said += [_on_short_list(tables, best), _on_concepts(tables, explained)]
+    said.append(_on_oracle(tables, explained))
+    for model in dict.fromkeys([explained, best]):
+        said += [_on_reliance(tables, model), _on_attack(tables, model)]
+    return [text for text in said if text]
+
+
+def _recommends(tables: Tables, model: str, best: str) -> bool:
+    """No model is recommended unless the leader, and that model too, clearly beat guessing."""
+    return tables.get(best, "gain").low > 0 and tables.get(model, "gain").low > 0
+
+
+def _on_best(tables: Tables, best: str) -> str:
+    rivals = tables.models.index[tables.models["kind"] != "oracle"].drop(best)
+    guess = tables.score(best, "guess").partition(" ")[0]
+    chosen = f"{upper_first(name(best))} is the only model, and"
+    if len(rivals):
+        images = int(tables.models["val_images"][best])
+        chosen = f"{upper_first(name(best))} led on the {images:,} validation images, and"
+    facts = (
+        f"{chosen} {tables.result(best)}. Guessing has {guess}, so the gain on those "
+        f"{tables.get(best, 'gain').images:,} is {tables.gap(best, 'gain')}."
     )
-    return {
-        data.class_names[label]: recall_interval(table[:, [label]], [count])
-        for label, count in zip(tested.tolist(), counts.tolist(), strict=True)
+    if not _recommends(tables, best, best):
+        return f"**This audit recommends no model.** {facts}"
+    if ahead := [model for model in rivals if tables.get(model, "behind").high < 0]:
+        model = min(ahead, key=lambda model: tables.get(model, "behind").value)
+        return (
+            f"**{upper_first(name(best))} beats guessing, but its lead did not hold.** {facts} "
+            f"{upper_first(name(model))} is clearly better, though only new images could confirm "
+            f"a choice made this way: {tables.result(model)}."
+        )
+    if ties := [model for model in rivals if not tables.get(model, "behind").low > 0]:
+        each = "; ".join(f"{name(model)}, {tables.score(model)}" for model in ties)
+        return (
+            f"**Start with {name(best)}, though it is not clearly the best.** {facts} Those "
+            f"{tables.get(best, 'score').images:,} images do not separate it from: {each}."
+        )
+    return f"**Of the models tried, use {name(best)}.** {facts}"
+
+
+def _on_classes(tables: Tables, model: str) -> str:
+    """What a threshold reached; or the classes that a model often misses, or else its weakest."""
+    who, (sought, goal) = upper_first(name(model)), tables.models[["sought", "goal"]].loc[model]
+    if tables.has(model, "sensitivity") and tables.has(model, "specificity"):
+        found, spared = tables.get(model, "sensitivity"), tables.get(model, "specificity")
+        verdict = "may or may not reach"
+        if found.low >= goal or found.high < goal:
+            verdict = "reaches" if found.low >= goal else "falls short of"
+        alarms = Finding(1 - spared.value, 1 - spared.high, 1 - spared.low, spared.images)
+        return (
+            f"**{who} {verdict} the sensitivity of {100 * goal:.4g}% that was asked for.** It "
+            f"finds {found} of the {found.images:,} *{plain(sought)}* images, and wrongly gives "
+            f"that class to {alarms} of the {alarms.images:,} others."
+        )
+    recalls = {
+        plain(measure.removeprefix("recall: ")): tables.get(model, measure)
+        for measure in tables.scores.loc[model].index
+        if measure.startswith("recall: ") and tables.has(model, measure)
     }
-
-
-def percent(found: Interval) -> str:
-    return f"{found.mean:.1%} ({100 * found.low:.1f} to {100 * found.high:.1f})"
-
-
-def on_models(table: pd.DataFrame, data: Dataset, guess: Mapping[str, float]) -> list[str]:
-    (best, explained), metric = choose(table), main_metric(data)
-
-    def judged(model: str) -> tuple[str, bool]:
-        mean, low, high = found = interval(runs := completed(table, model), data, metric)
-        if data.regression:
-            half = "" if np.isnan(low) else f" ± {(high - low) / 2:.2g}"
-            ready = all(runs["beats_guessing"]) and not high >= guess[metric]
-            return f"an RMSE of {mean:.3g}{half}", ready
-        kind = "an accuracy" if metric == "accuracy" else "a balanced accuracy"
-        return f"{kind} of {percent(found)}", low > guess[metric]
-
-    guessed = f"{guess[metric]:.3g}" if data.regression else f"{guess[metric]:.1%}"
-    score, ready = judged(best)
-    if not ready:
-        return [
-            f"**No model is ready to use.** The best on the validation images, {name(best)}, has "
-            f"{score} on the test images. That is not clearly better than guessing, which has "
-            f"{guessed}.",
-            *on_classes(table, data, best),
-        ]
-    first = (
-        f"**For the best predictions, use {name(best)}.** It leads on the validation images, and "
-        f"on the test images has {score}. Guessing has {guessed}."
+    ranking = sorted(recalls, key=lambda each: recalls[each].value)
+    missed = [each for each in ranking if recalls[each].high < LOW_RECALL]
+    finds = "; ".join(
+        f"{recalls[each]} of the {recalls[each].images:,} *{each}* images"
+        for each in missed[:MOST_NAMED] or ranking[:1]
     )
-    if ties := _not_behind(table, best):
-        first += f" Within seed noise of the lead: {', '.join(ties)}."
-    sentences = [first, *on_classes(table, data, best)]
-    if explained != best and not _is_hybrid(table, explained):
-        score, ready = judged(explained)
-        verdict = f"{name(explained)} is the best choice,** with"
-        if not ready:
-            verdict = f"no model is ready.** The best, {name(explained)}, has"
-        second = f"**If the prediction must follow from the concepts, {verdict} {score}."
-        sentences.append(" ".join([second, *on_classes(table, data, explained)]))
-    return sentences
-
-
-def on_short_lists(table: pd.DataFrame, data: Dataset) -> list[str]:
-    """Recommend the best model with a short list, if that binds most images and costs little."""
-    if "val_certified" not in table:
-        return []
-    means = completed(table).groupby("model")[["val_error", "val_certified"]].mean()
-    listed = means.dropna().assign(loose=lambda rows: rows["val_certified"] < MOSTLY)
-    model = str(listed.sort_values(["loose", "val_error"]).index[0])
-    runs, metric = completed(table, model), main_metric(data)
-    error, share = runs["val_error"].mean(), runs["val_certified"].mean()
-    found, behind = interval(runs, data, metric), error - means["val_error"].min()
-    if share < MOSTLY:
-        fault = f"its list has one class on only {share:.0%} of the validation images"
-    elif behind > CLOSE:
-        fault = f"it trails the best model by {100 * behind:.1f} points on the validation images"
-    elif found.low <= guessing(data)[metric]:
-        fault = "it is not clearly better than guessing"
-    else:
-        advice = (
-            f"**For accuracy with an explanation that binds, use {name(model)}.** On "
-            f"{runs['certified'].mean():.0%} of the test images, its shown concepts allow only one "
-            "class, so no attack can change the class and keep them. Its "
-            f"{metric.replace('_', ' ')} is {percent(found)}."
-        )
-        return [" ".join([advice, *on_classes(table, data, model)])]
-    return [f"{upper_first(name(model))} is no good choice for a binding explanation: {fault}."]
-
-
-def on_classes(table: pd.DataFrame, data: Dataset, model: str) -> list[str]:
-    """The classes that a model often misses, or else its weakest."""
-    if data.regression:
-        return []
-    runs, who = completed(table, model), upper_first(name(model))
-    found = sorted(class_recalls(runs, data).items(), key=lambda item: item[1].mean)
-    counts = data.test.targets.bincount(minlength=len(data.class_names)).tolist()
-    images = dict(zip(data.class_names, counts, strict=True))
-    said = [f"{percent(i)} of the {images[c]:,} test images of *{plain(c)}*" for c, i in found]
-    missed = sum(recall.mean < LOW_RECALL for _, recall in found)
-    sentence = f"Its weakest class: {name(model)} finds {said[0]}."
     if missed:
-        more = f", and as few in {missed - MOST_NAMED} more classes" * (missed > MOST_NAMED)
-        names = ", ".join(plain(c) for c, _ in found[: min(missed, MOST_NAMED)])
-        each = "; ".join(said[: min(missed, MOST_NAMED)])
-        sentence = f"**{who} often misses {names}.** It finds {each}{more}."
-    if untested := [plain(c) for c, count in images.items() if count == 0]:
-        sentence += f" There are no test images of {', '.join(untested[:MOST_NAMED])}."
-    return [sentence]
+        which = f"*{missed[0]}*" if len(missed) == 1 else f"{len(missed)} classes"
+        return f"**{who} often misses {which}.** It finds {finds}."
+    return f"In its weakest class, {name(model)} finds {finds}." if recalls else ""
 
 
-def on_concepts(table: pd.DataFrame, errors: pd.DataFrame) -> str:
-    model, errors = choose(table)[1], errors.dropna()
-    better, runs = int(errors["better"].sum()), completed(table, model)
-    sentence = (
-        f"{upper_first(name(model))} **reads {better} of the {len(errors)} attributes clearly "
-        "better than guessing does**"
+def _on_cbm(tables: Tables, best: str, model: str) -> str:
+    facts = (
+        f"It led the CBMs on validation images, and {tables.result(model)}. Its gain over "
+        f"guessing on those {tables.get(model, 'gain').images:,} is {tables.gap(model, 'gain')}."
     )
-    if "spoilt" not in runs:
-        return f"{sentence}."
-    return f"{sentence}, and {runs['spoilt'].mean():.0%} of its explanations have an error."
+    opening = "If the prediction must follow from the concepts,"
+    if _recommends(tables, model, best):
+        return f"**{opening} use {name(model)}.** {facts}"
+    if _recommends(tables, best, best):
+        return f"**{opening} {name(model)} is not shown to beat guessing.** {facts}"
+    return f"The next points are about {name(model)}: {tables.result(model)}."
 
 
-def on_reliance(table: pd.DataFrame, regression: bool) -> list[str]:
-    """Whether corrections reach the chosen models' predictions."""
-    sentences, form = [], ".3g" if regression else ".1%"
-    for model in dict.fromkeys(reversed(choose(table))):
-        runs = completed(table, model)
-        if not runs["explains"].all():
-            sentences.append(f"{upper_first(name(model))} gives no explanation at all.")
-            continue
-        before, *_, after = np.mean([*runs["random"]], axis=0)
-        effect = "removes most of" if after < before / 2 else "removes only part of"
-        effect = "adds to" if after > before else effect
-        if abs(after - before) < (0.02 * before if regression else 0.001):
-            effect = "hardly changes"
-        sentence = (
-            f"For {name(model)}, **correcting every concept {effect} the error**, which over all "
-            f"test images goes from {before:{form}} to {after:{form}}."
+def _on_short_list(tables: Tables, best: str) -> str:
+    """Recommend the best model with a short list, if that binds most images and costs little."""
+    listed = tables.models.dropna(subset="val_certified")
+    if listed.empty:
+        return ""
+    listed = listed.assign(loose=listed["val_certified"] < MOSTLY)
+    model = str(listed.sort_values(["loose", "val_error"]).index[0])
+    errors, bound = tables.models["val_error"], tables.get(model, "certified")
+    promising = not listed.loc[model, "loose"] and errors[model] - errors[best] <= CLOSE
+    holds = bound.low > 0.5 and not tables.get(model, "behind").low > CLOSE
+    facts = (
+        f"On {bound} of {bound.images:,} images, its shown concepts allow only one class, so no "
+        f"attack can change the class and keep them. {upper_first(tables.result(model))}."
+    )
+    if promising and holds and _recommends(tables, model, best):
+        return f"**For an explanation that binds, use {name(model)}.** {facts}"
+    return f"**{upper_first(name(model))} binds some explanations.** {facts}" if bound.low else ""
+
+
+def judged(concepts: pd.DataFrame) -> pd.DataFrame:
+    """The concepts that enough images have, and enough lack."""
+    fewer = concepts["positives"].clip(upper=concepts["labelled"] - concepts["positives"])
+    return concepts[fewer >= FEW]
+
+
+def _on_concepts(tables: Tables, model: str) -> str:
+    concepts, who = judged(tables.concepts), upper_first(name(model))
+    rare, images = len(tables.concepts) - len(concepts), int(tables.concepts["labelled"].max())
+    if concepts.empty:
+        return f"**No concept can be judged,** since under {FEW} of the {images:,} images differ."
+    seen = concepts[concepts["auc_low"] > 0.5]
+    text = (
+        f"**{who} detects {len(seen)} of {len(concepts)} concepts better than chance.** On up to "
+        f"{images:,} images, so many have the whole interval of their AUC above 0.5"
+    )
+    if len(seen) and seen["auc_within_class"].notna().any():
+        own = (seen["auc_within_class_low"] > 0.5).sum()
+        text += f", and {own} of those do within a class too, so do not just echo the class"
+    if rare:
+        text += f"; {rare} more have under {FEW} images with or without them, and are not judged"
+    if not tables.has(model, "spoilt"):
+        return f"{text}."
+    spoilt = tables.get(model, "spoilt")
+    return f"{text}. Of its {spoilt.images:,} explanations, {spoilt} have a wrong attribute."
+
+
+def _on_oracle(tables: Tables, model: str) -> str:
+    oracles = tables.models.index[tables.models["kind"] == "oracle"]
+    if oracles.empty:
+        return ""
+    lead = tables.get(oracles[0], "ahead")
+    verdict = "It is not clear whether the concepts or their reading is the limit"
+    if lead.low > 0:
+        verdict = f"Reading the concepts is a limit for {name(model)}"
+    elif lead.high < 0:
+        verdict = f"{upper_first(name(model))} draws on more than the concepts' labels"
+    elif tables.metric != "rmse" and lead.high < CLOSE:
+        verdict = "The concepts themselves are the limit, and not their reading"
+    return (
+        f"**{verdict}.** The oracle is given the labelled concepts in place of the image, and "
+        f"{tables.result(oracles[0])}: a lead over {name(model)} of "
+        f"{tables.gap(oracles[0], 'ahead')}."
+    )
+
+
+def _on_reliance(tables: Tables, model: str) -> str:
+    if not tables.has(model, "mended"):
+        return ""
+    gain, effect = tables.get(model, "mended"), "has no clear effect on"
+    if gain.low > 0 or gain.high < 0:
+        effect = "helps" if gain.low > 0 else "harms"
+    text = (
+        f"**Correcting every concept {effect} {name(model)}.** Its {TITLES[tables.metric]} on "
+        f"{gain.images:,} images becomes {tables.score(model, 'corrected')}, a gain of "
+        f"{tables.gap(model, 'mended')}."
+    )
+    if tables.has(model, "sis") and not tables.has(model, "certified"):
+        alone = tables.get(model, "sis")
+        text += f" Its concepts alone give its class on {alone} of {alone.images:,} images"
+        text += "." if alone.low >= 0.9 else ", so they are not shown to be its reasons."
+    return text
+
+
+def _on_attack(tables: Tables, model: str) -> str:
+    if not tables.has(model, "faked"):
+        return ""
+    faked, who = tables.get(model, "faked"), name(model)
+    hits = round(faked.value * faked.images)
+    tally = f"{hits:,} of the {faked.images:,} images tried, or {faked}"
+    if hits:
+        return (
+            f"**An explanation of {who} can be faked.** A small, deliberate change to the pixels "
+            f"gave another class and the same shown concepts on {tally}."
         )
-        if _is_hybrid(table, model) and not regression:
-            sis = runs["sis"].mean()
-            sentence += f" Its concepts alone give its class on {sis:.0%} of the images"
-            sentence += "." if sis >= 0.9 else ", so do not offer them as its reasons."
-        sentences.append(sentence)
-    return sentences
-
-
-def on_leakage(table: pd.DataFrame, data: Dataset) -> list[str]:
-    """Whether the best CBM's concepts carry more than they say."""
-    model = choose(table)[1]
-    runs = completed(table, model)
-    if data.regression or _is_hybrid(table, model):
-        return []
-    ceiling = 1 if data.concept_rates is None else bayes_ceiling(data)
-    if interval(runs, data, "accuracy").low > ceiling:
-        return [
-            f"**{upper_first(name(model))} leaks:** it scores more than the {ceiling:.1%} that the "
-            "true concepts allow, so its concepts carry more than they say."
-        ]
-    if not runs["ctl"].mean() >= SMALL_LEAK:
-        return []
-    return [
-        f"**The concepts of {name(model)} carry more than their labels:** on average, each gives "
-        f"away an extra {runs['ctl'].mean():.0%} of the information in the class (CTL)."
-    ]
-
-
-def on_attacks(table: pd.DataFrame, data: Dataset, attacked: pd.DataFrame) -> list[str]:
-    """The attack on the chosen models, and any model that is proved safe from it."""
-    sentences, metric = [], main_metric(data)
-    for model, runs in [] if attacked.empty else attacked.groupby("model", sort=False):
-        title, levels = name(model), 255 * runs["epsilon"].iloc[0]
-        listed = "certified" in table and completed(table, str(model))["certified"].notna().any()
-        if not listed and "safe" in runs and (runs["safe"] == runs["attacked"]).all():
-            score = percent(interval(completed(table, str(model)), data, metric))
-            sentence = (
-                f"**The explanations of {title} cannot be faked** on the images tried: its class "
-                f"cannot change unless a shown concept does. Its {metric.replace('_', ' ')} is "
-                f"{score}."
-            )
-            sentences.append(" ".join([sentence, *on_classes(table, data, str(model))]))
-        elif model in choose(table):
-            sentences.append(
-                f"Changing no pixel by more than {levels:.3g}/255 gave {title} **the same "
-                f"explanation for another class on {rate(runs, 'after_rounding').mean:.0%} of the "
-                "images** tried. A larger change or a stronger attack may reach more."
-            )
-    return sentences
-
-
-def _is_hybrid(table: pd.DataFrame, model: str) -> bool:
-    return bool(completed(table, model)["hybrid"].any())
-
-
-def _not_behind(table: pd.DataFrame, best: str) -> list[str]:
-    errors = completed(table).pivot_table("val_error", "seed", "model", sort=False)
-    gaps = {m: t_interval((errors[m] - errors[best]).dropna()) for m in errors if m != best}
-    return [name(model) for model, gap in gaps.items() if gap.low <= 0]
+    if tables.has(model, "safe") and (safe := tables.get(model, "safe")).value == 1:
+        return (
+            f"**The class of {who} cannot change unless a shown concept does,** as was proved "
+            f"for {safe.images:,} of the {safe.images:,} images tried, or {safe}."
+        )
+    return f"An attack faked an explanation of {who} on {tally}, which is no proof of safety."

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from markdown_it import MarkdownIt
-from torch import nn
 
 from hcbm.data.dataset import Dataset
-from hcbm.report.audit import measures
+from hcbm.report.audit import advice, measures
 from hcbm.report.audit.examples import show_examples
+from hcbm.report.audit.lineup import name_runs, train_models
 from hcbm.report.audit.sections import Audit
 from hcbm.report.page import PAGE
 from hcbm.support.checks import number, whole
@@ -25,55 +25,58 @@ li { margin: 0.5rem 0; }
 img { display: block; max-width: 100%; margin: 1.5rem auto 0; }
 img + p { font-size: 0.88em; color: #555; }
 table { display: block; overflow-x: auto; border-collapse: collapse; font-size: 0.88em; }
-th, td { padding: 0.3rem 0.7rem; border-bottom: 1px solid #ddd; text-align: left; }
+th, td { padding: 0.3rem 0.5rem; border-bottom: 1px solid #ddd; text-align: left; }
 td { white-space: nowrap; }
 pre { background: #f5f5f5; padding: 0.8rem; white-space: pre-wrap; font-size: 0.8em; }
 """
 
 
 def audit(
-    data: Dataset,
+    data: Dataset | None = None,
     runs: Any = None,
     out: Place | None = None,
     *,
-    backbone: str | nn.Module | None = None,
-    weights: str | None = None,
     size: int | None = None,
     seeds: Any = None,
-    epochs: int | None = None,
+    folds: int | None = None,
+    workers: int | None = None,
     images: int | None = None,
     epsilon: float = 8 / 255,
+    **fields: Any,
 ) -> Path | None:
-    """Test some models in every way that has a meaning, and say which to use and how far.
+    """Test some models in every way that has a meaning, and say what the evidence supports.
 
     Args:
-        data: With concepts.
+        data: With concepts. By default that of ``runs``, found again.
         runs: Runs or their keys, or a dictionary that names them (a run or a list each). By
-            default, up to eight models are trained with the settings below.
+            default, up to eight models and the oracle are trained with the settings below.
         out: The HTML report to write, whose path is returned. It holds none of your images, file
             names or identifiers: those go on a second page, ``NAME-examples.html``. Without
             ``out``, both are shown in the notebook, or printed.
-        backbone: To freeze, as in ``Recipe``; like ``weights``.
         size: As for ``fit``.
-        seeds: A count (by default 3) or a list.
-        epochs: By default, fewer for more images.
-        images: How many test images to attack, for each run.
+        seeds: A count or a list; by default 3, or 1 with folds.
+        folds: To cross-validate in; by default 5 if the test split is too small to decide.
+            1 keeps the data's own splits.
+        workers: As for ``sweep``.
+        images: How many test images to attack, for each model that is given or put forward.
         epsilon: The most that the attack may change a pixel.
+        **fields: Of every ``Recipe``, such as ``backbone``, ``epochs`` and ``sensitivity``.
     """
-    paths = [] if out is None else checked_pages(out, [weights])
+    fields = {name: value for name, value in fields.items() if value is not None}
+    paths = [] if out is None else checked_pages(out, [fields.get("weights")])
     images = None if images is None else whole("images", images)
     epsilon = number("epsilon", epsilon, 0, 1)
-    network = {"backbone": backbone, "weights": weights}
-    training = network | {"size": size, "seeds": seeds, "epochs": epochs}
-    if runs is not None:
-        if unused := [name for name, value in training.items() if value is not None]:
-            raise ValueError(f"{unused[0]} is for training, and runs are audited as they are.")
-        (named, data), note = measures.name_runs(runs, data), ""
+    training = fields | {"size": size, "seeds": seeds, "folds": folds, "workers": workers}
+    if runs is None:
+        lineup = train_models(data, **training)
+    elif unused := [name for name, value in training.items() if value is not None]:
+        raise ValueError(f"{unused[0]} is for training, and runs are audited as they are.")
     else:
-        seeds = 3 if seeds is None else seeds
-        named, note = measures.train_models(data, size, seeds, epochs, **network)
-    table = measures.measure_runs(named, data)
-    report = Audit(data, named, table, measures.attack_runs(named, data, images, epsilon), note)
+        lineup = name_runs(runs, data)
+    tables, results = measures.measure_runs(lineup)
+    targets = advice.candidates(tables.models) if runs is None else [*results]
+    attacked = measures.attack_runs(lineup, targets, images, epsilon)
+    report = Audit(lineup, measures.with_attacks(tables, attacked), results, attacked)
     with PAGE.uncaptioned(keep=bool(paths)) as first:
         report.show()
     with PAGE.uncaptioned(keep=bool(paths)) as second:

@@ -1,11 +1,26 @@
 """The audit's second page: all that shows the user's images, or quotes their files."""
 
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hcbm.data.attributes import in_words
 from hcbm.report import maps
-from hcbm.report.audit import advice, figures, measures
+from hcbm.report.audit import advice, measures
+from hcbm.report.audit.figures import cut, margins, probabilities
 from hcbm.report.audit.sections import Audit
 from hcbm.report.page import say, show_figure, show_text
-from hcbm.report.style import name
+from hcbm.report.pictures import draw
+from hcbm.report.style import ACCENT, INK, canvas, name
+from hcbm.runs.attacks import framed
+from hcbm.runs.evaluation import Evaluation
+from hcbm.runs.explain import explain
 from hcbm.sources.inspection import describe
+
+EXAMPLES, MOST_ATTRIBUTES = 3, 7
+MAPS = ("gradients", "ig_noise")
 
 
 def show_examples(audit: Audit) -> None:
@@ -14,24 +29,85 @@ def show_examples(audit: Audit) -> None:
         "and may quote its paths, file names and cells, such as patients' names.** Pass it on only "
         "to those who may see the data."
     )
-    data, (best, explained) = audit.data, advice.choose(audit.table)
+    data, (best, explained) = audit.lineup.data, advice.choose(audit.tables.models)
     if not data.features:
-        model = best if audit.runs_of(best)[0].recipe.kind.has_concepts else explained
+        model = explained if audit.tables.models.loc[best, "kind"] == "standard" else best
         show_figure(
-            figures.examples(audit.runs_of(model)[0], data),
-            "Some of the test images",
-            f"As {name(model)} sees them: right above, and wrong below. Under each are the "
-            "attributes that weigh most on its answer. A cross marks a wrong one.",
+            examples(audit.results[model]),
+            "Some of the scored images",
+            f"As {name(model)} sees them. Above are right answers, and below its worst or most "
+            "confident mistakes, from each class in turn. Under each are the attributes that it "
+            "shows, the weightiest first. A cross marks one that differs from the label. So few "
+            "images prove nothing.",
         )
-        run = audit.runs_of(explained)[0]
+        run, part, *_ = audit.results[explained].parts[0]
         columns = measures.varied_concepts(run.schema).values()
-        examples = [maps.example({explained: run}, data, [column]) for column in columns]
+        shown = [maps.example({explained: run}, part, [c], MAPS, steps=16) for c in columns]
         show_figure(
-            maps.by_concept(examples, explained),
+            maps.by_concept(shown, explained),
             "Saliency maps",
             f"For {name(explained)}, and up to four attributes. Brighter pixels matter more. "
-            f"IG is Integrated Gradients. {maps.choice_note(*examples)}",
+            f"IG is Integrated Gradients. {maps.choice_note(*shown)}",
         )
     say("## The data and the recipes\n\nCheck that the data was understood as you meant it.")
     show_text(describe(data))
-    show_text("\n".join(f"{model}: {run.recipe}" for model, run in dict(audit.named).items()))
+    show_text("\n".join(f"{m}: {runs[0][0].recipe}" for m, runs in audit.lineup.runs.items()))
+
+
+def examples(found: Evaluation) -> Figure:
+    """A row of right predictions above a row of wrong ones, each with its weightiest attributes."""
+    figure, axes = canvas(7.6, 7, 4, EXAMPLES, height_ratios=[1, 0.75] * 2)
+    for ax in axes.flat:
+        ax.axis("off")
+    for line, rows in enumerate(chosen(found)):
+        for above, below, row in zip(axes[2 * line], axes[2 * line + 1], rows, strict=False):
+            _draw_example(found, row, above, below)
+            above.title.set_color((INK, ACCENT)[line])
+    return figure
+
+
+def chosen(found: Evaluation) -> tuple[list[int], list[int]]:
+    """Random right answers, and the most confident mistakes. The true classes take turns."""
+    if found.schema.regression:
+        ranking = np.abs(found.answers - found.targets).argsort().tolist()
+        return ranking[:EXAMPLES], ranking[::-1][:EXAMPLES]
+    table = pd.DataFrame({"target": found.targets, "right": found.answers == found.targets})
+    table["chance"] = probabilities(found)[
+        table.index, found.answers
+    ]  # NaN where none may be shown
+    table["margin"] = margins(found.outputs, found.answers)
+
+    def in_turns(rows: pd.DataFrame) -> list[int]:
+        turns = rows.groupby("target").cumcount()
+        return turns.sort_values(kind="stable").index[:EXAMPLES].tolist()
+
+    wrong = table[~table["right"]].sort_values(["chance", "margin"], ascending=False)
+    return in_turns(table[table["right"]].sample(frac=1, random_state=0)), in_turns(wrong)
+
+
+def _draw_example(found: Evaluation, row: int, above: Axes, below: Axes) -> None:
+    fold, names = found.folds[row], found.schema.class_names
+    (run, _, split, _), place = found.parts[fold], row - int((found.folds < fold).sum())
+    image = framed(run.model, split, torch.tensor([place]))[0]
+    why, target = explain(run, image), found.targets[row]
+    draw(above, image)
+    if found.schema.regression:
+        given, true = f"{why.prediction:.3g}", f"{target:.3g}"
+    else:
+        given, true = cut(why.prediction, 20), cut(names[target], 26)
+        chance = why.probabilities.get(why.prediction, np.nan)
+        given += "" if np.isnan(chance) else f" ({chance:.0%})"
+    above.set_title(f"Said: {given}\nTrue: {true}", fontsize=8.5)
+    labels = split.concepts[place : place + 1]
+    truth = {
+        each.name: each.words(labels)[0]
+        for each in run.schema.attributes
+        if not labels[0, each.columns].isnan().any() and (each.levels or each.kind == "binary")
+    }
+    weightiest = why.concepts["effect"].abs().nlargest(MOST_ATTRIBUTES).index
+    for line, (attribute, word) in enumerate(why.concepts.loc[weightiest, "shown"].items()):
+        text, colour = cut(f"{cut(attribute, 22)}: {in_words(word)}", 42), INK
+        if truth.get(str(attribute), word) != word:
+            text, colour = f"✗ {text}", ACCENT
+        height = 1 - line / MOST_ATTRIBUTES
+        below.text(0.5, height, text, ha="center", va="top", size=7, color=colour, in_layout=False)

@@ -1,93 +1,125 @@
-"""The audit's own figures: which classes are confused, and some of the user's images."""
+"""The report's figures. None holds an image of the user's."""
 
-from collections.abc import Sequence
+from typing import Any
 
-import torch
+import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from sklearn.metrics import confusion_matrix, roc_curve
 
-from hcbm.data.attributes import in_words
-from hcbm.data.dataset import Dataset
-from hcbm.report.pictures import draw
-from hcbm.report.style import ACCENT, INK, canvas
-from hcbm.runs.attacks import framed
-from hcbm.runs.explain import explain
-from hcbm.store.run import Run
-from hcbm.support.seeds import generator
+from hcbm.analysis.scores import Array, share
+from hcbm.report.audit.advice import TITLES, Tables, choose
+from hcbm.report.findings import upper_first
+from hcbm.report.style import ACCENT, INK, MUTED, canvas
+from hcbm.runs.evaluation import Evaluation
 
 MOST_LABELLED = 15  # classes whose cells hold a number
-EXAMPLES, MOST_ATTRIBUTES = 3, 6
 
 
-def confusion(runs: Sequence[Run], data: Dataset) -> Figure:
-    """Each true class's test images, by the class that they are given, as a mean over the runs."""
-    count, names = len(data.class_names), [_cut(name, 24) for name in data.class_names]
-    pairs = torch.cat([count * data.test.targets + r.predictions.target.argmax(1) for r in runs])
-    images = pairs.bincount(minlength=count**2).view(count, count) / len(runs)
-    shares = 100 * images / images.sum(dim=1, keepdim=True)
-    side = min(7.6, 3 + 0.35 * count)
+def scores(tables: Tables) -> Figure:
+    """Each model's score and its interval, beside guessing."""
+    models, (best, _) = tables.models.index, choose(tables.models)
+    figure, ax = canvas(6.4, 1.1 + 0.3 * len(models))
+    for row, model in enumerate(models):
+        value, low, high, _ = tables.get(model, "score")
+        colour = MUTED if tables.models.loc[model, "kind"] == "oracle" else INK
+        ax.plot([low, high], [row, row], color=colour)
+        ax.plot(value, row, "o", color=colour)
+    ax.axvline(tables.get(best, "guess").value, color=ACCENT, ls=":", label="Guessing")
+    ax.set_yticks(range(len(models)), models)
+    title = f"{upper_first(TITLES[tables.metric])}, with its 95% interval"
+    ax.set(xlabel=title, ylim=(len(models) - 0.5, -0.5))
+    if tables.metric != "rmse":
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside upper center")
+    return figure
+
+
+def confusion(found: Evaluation) -> Figure:
+    """Each true class's images, by the class that they are given."""
+    names = [cut(name, 24) for name in found.schema.class_names]
+    count = len(names)
+    images = confusion_matrix(found.targets, found.answers, labels=range(count))
+    shares = 100 * images / images.sum(axis=1, keepdims=True).clip(min=1)
+    side = min(7.6, 2.2 + 0.35 * count)
     figure, ax = canvas(side + 0.8, side)
-    picture = ax.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=100)
+    picture = ax.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     figure.colorbar(picture, label="Share of the true class (%)", shrink=0.7)
     if count <= 4 * MOST_LABELLED:
         size = 9 if count <= MOST_LABELLED else 5.5
         ax.set_xticks(range(count), names, rotation=40, ha="right", fontsize=size)
         ax.set_yticks(range(count), names, fontsize=size)
-    for row, column in images.nonzero().tolist() if count <= MOST_LABELLED else ():
+    for row, column in np.argwhere(images) if count <= MOST_LABELLED else ():
         colour = "white" if shares[row, column] > 50 else INK
-        text = f"{images[row, column]:.1f}".removesuffix(".0")
-        ax.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
+        ax.text(column, row, images[row, column], ha="center", va="center", color=colour, size=9)
     ax.set(xlabel="Predicted class", ylabel="True class")
     ax.grid(False)
     return figure
 
 
-def examples(run: Run, data: Dataset) -> Figure:
-    """A row of right predictions above a row of wrong ones, each with its weightiest attributes."""
-    figure, axes = canvas(7.6, 6.4, 4, EXAMPLES, height_ratios=[1, 0.8] * 2)
-    for ax in axes.flat:
-        ax.axis("off")
-    for line, rows in enumerate(_chosen(run, data)):
-        for above, below, row in zip(axes[2 * line], axes[2 * line + 1], rows, strict=False):
-            image = framed(run.model, data.test, torch.tensor([row]))[0]
-            why, target = explain(run, image), data.test.targets[row].item()
-            draw(above, image)
-            given = f"{why.prediction:.3g}" if data.regression else _cut(why.prediction, 26)
-            true = f"{target:.3g}" if data.regression else _cut(data.class_names[int(target)], 26)
-            above.set_title(f"Said: {given}\nTrue: {true}", fontsize=8.5, color=(INK, ACCENT)[line])
-            labels = data.test.concepts[row : row + 1]
-            truth = {
-                each.name: each.words(labels)[0]
-                for each in run.schema.attributes
-                if not labels[0, each.columns].isnan().any()
-                and (each.levels or each.kind == "binary")
-            }
-            weightiest = why.concepts["effect"].abs().nlargest(MOST_ATTRIBUTES).index
-            for place, (name, word) in enumerate(why.concepts.loc[weightiest, "shown"].items()):
-                wrong = truth.get(str(name), word) != word
-                text = f"{'✗ ' * wrong}{_cut(name, 25)}: {_cut(in_words(word), 18)}"
-                style = {"fontsize": 7.5, "color": ACCENT if wrong else INK, "in_layout": False}
-                below.text(
-                    0.5, 1 - place / (MOST_ATTRIBUTES + 1), text, ha="center", va="top", **style
-                )
+def class_of_interest(found: Evaluation) -> int:
+    """The one that a threshold seeks; or the rarer of two; or the one most often missed."""
+    for name in found.runs[0].recipe.sensitivity or ():
+        return found.schema.class_names.index(name)
+    classes, counts = np.unique(found.targets, return_counts=True)
+    recalls = [(found.answers[found.targets == each] == each).mean() for each in classes]
+    return int(classes[np.argmin(counts if len(classes) == 2 else recalls)])
+
+
+def margins(outputs: Array, classes: Array | int) -> Array:
+    """How far a class's logit leads all others. It is the answer if that is above zero."""
+    own = np.arange(outputs.shape[1]) == np.reshape(classes, (-1, 1))
+    return np.where(own, outputs, -np.inf).max(axis=1) - np.where(own, -np.inf, outputs).max(axis=1)
+
+
+def probabilities(found: Evaluation) -> Array:
+    """Images x classes, as ``predict`` gives them."""
+    return np.vstack([p.run.calibration.probabilities(p.output.target) for p in found.parts])
+
+
+def roc(found: Evaluation) -> Figure:
+    """One class against the rest. Every fold's threshold is at a margin of zero."""
+    sought = class_of_interest(found)
+    positive, named = found.targets == sought, found.answers == sought
+    figure, ax = _unit_square()
+    ax.plot(*roc_curve(positive, margins(found.outputs, sought))[:2], color=INK)
+    x, y = (share(named, among, found.groups).interval() for among in (~positive, positive))
+    ax.plot([x.low, x.high], [y.mean] * 2, [x.mean] * 2, [y.low, y.high], color=ACCENT)
+    ax.plot(x.mean, y.mean, "o", color=ACCENT)
+    title = cut(found.schema.class_names[sought], 24)
+    ax.set_xlabel(f"False alarms among the {(~positive).sum():,} others")
+    ax.set_ylabel(f"Found among {positive.sum():,} {title}")
     return figure
 
 
-def _chosen(run: Run, data: Dataset) -> tuple[list[int], list[int]]:
-    """Random test images, of as many classes as can be, the rarest first."""
-    output, targets = run.predictions.target, data.test.targets
-    if data.regression:
-        ranking = (output - targets).abs().argsort().tolist()
-        return ranking[:EXAMPLES], ranking[-EXAMPLES:]
-    order = torch.randperm(len(targets), generator=generator(0, "examples"))
-    right = (output.argmax(dim=1) == targets)[order]
+def calibration(found: Evaluation) -> Figure:
+    """With two classes, the probability of one of them; with more, that of the answer."""
+    names = found.schema.class_names
+    chances = probabilities(found)
+    classes, what = found.answers, "the answer"
+    if len(names) == 2:
+        classes = np.full(len(chances), class_of_interest(found))
+        what = cut(names[classes[0]], 24)
+    said, true = chances[np.arange(len(chances)), classes], found.targets == classes
+    edges = np.quantile(said, np.linspace(0, 1, 6 if len(said) < 1000 else 11)[1:-1])
+    bins = np.searchsorted(edges, said)
+    figure, ax = _unit_square()
+    for each in np.unique(bins):
+        x, y = said[bins == each].mean(), share(true, bins == each, found.groups).interval()
+        ax.plot([x, x], [y.low, y.high], color=INK)
+        ax.plot(x, y.mean, "o", color=INK)
+    ax.set(xlabel=f"Probability given to {what}", ylabel="How often it was so")
+    return figure
 
-    def spread(rows: torch.Tensor) -> list[int]:
-        classes, sizes = targets[rows].tolist(), targets.bincount().tolist()
-        turns = [(classes[:place].count(c), sizes[c]) for place, c in enumerate(classes)]
-        return [row for _, row in sorted(zip(turns, rows.tolist(), strict=True))[:EXAMPLES]]
 
-    return spread(order[right][:5000]), spread(order[~right][:5000])
+def _unit_square() -> tuple[Figure, Any]:
+    figure, ax = canvas(4, 3.8)
+    ax.plot([0, 1], [0, 1], ":", color=MUTED)
+    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect=1)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    return figure, ax
 
 
-def _cut(text: object, width: int) -> str:
+def cut(text: object, width: int) -> str:
     return str(text) if len(str(text)) <= width else f"{str(text)[: width - 1]}…"

@@ -11,206 +11,241 @@ from pathlib import Path
 import pandas as pd
 
 from hcbm.analysis.metrics import bayes_ceiling
-from hcbm.data.dataset import Dataset
 from hcbm.report import attacks, maps, plots
 from hcbm.report.audit import advice, figures, measures
-from hcbm.report.findings import completed, estimate, score_table, seeds_note
+from hcbm.report.audit.lineup import Lineup, too_small
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_table, show_text
 from hcbm.report.style import name
+from hcbm.runs.evaluation import Evaluation
+from hcbm.runs.measure import leakage
 from hcbm.runs.regions import locality
-from hcbm.store.run import Run
 from hcbm.support.text import plain
 from hcbm.support.version import __version__
 from hcbm.training.recipe import Recipe
 
-FEW = 20  # validation images of a class
-SCORES = {"rmse": "RMSE", "accuracy": "accuracy (%)", "balanced_accuracy": "balanced accuracy (%)"}
+LIMITS = """\
+## What this does not show
+
+- **How a model does elsewhere.** The scored images come from the same data set as the training
+images. Another site, device or operator can give far worse results, and so can the loss of a cue
+that happens to follow the target here, such as a mark on the image. `hcbm evaluate` scores a run on
+other images.
+- **How it does where a class is rarer.** Accuracy, precision and probabilities hold only for this
+data's mix of cases, and nothing is known of cases that it leaves out.
+- **That it is fit for decisions about people.** No model is compared with a person, and the labels
+are taken to be right.
+- **That every finding will repeat.** About one interval in twenty misses the truth, and there are
+many here."""
 
 
 @dataclass(frozen=True, eq=False)
 class Audit:
-    data: Dataset
-    named: measures.Named
-    table: pd.DataFrame  # a row a run
+    lineup: Lineup
+    tables: advice.Tables
+    results: dict[str, Evaluation]  # of each model's first seed
     attacked: pd.DataFrame
-    note: str  # on how the runs were trained
 
     def show(self) -> None:
-        save_tables(runs=self.table, attacks=self.attacked)
-        best, explained = advice.choose(self.table)
-        errors = measures.concept_errors(self.runs_of(explained), self.data)
-        self.opening(errors)
+        data, (best, explained) = self.lineup.data, advice.choose(self.tables.models)
+        scores = self.tables.scores.reset_index(names=["model", "measure"])
+        concepts = self.tables.concepts.reset_index()
+        save_tables(scores=scores, concepts=concepts, attacks=self.attacked)
+        self.opening(best)
         self.predictions()
-        if not self.data.regression:
+        if not data.regression:
             self.classes(best, explained)
-        self.concepts(explained, errors)
+        self.concepts(explained)
         self.reliance()
-        if not self.data.features:
+        if not data.features:
             self.saliency(explained)
         self.attacks()
         self.keys()
 
-    def runs_of(self, model: str) -> list[Run]:
-        return [run for title, run in self.named if title == model and run.status == "complete"]
+    def table_of(self, titles: dict[str, str]) -> pd.DataFrame:
+        """Models by measures, where they have them."""
+        tables = self.tables
+        cells = {
+            title: {m: tables.score(m, measure) for m in self.results if tables.has(m, measure)}
+            for measure, title in titles.items()
+        }
+        table = pd.DataFrame(cells, index=[*self.results]).dropna(how="all")
+        return table.dropna(axis=1, how="all").fillna("–").reset_index(names="Model")
 
-    def opening(self, errors: pd.DataFrame) -> None:
-        data, table = self.data, self.table
+    def opening(self, best: str) -> None:
+        data, parts, scored = self.lineup.data, self.lineup.parts, len(self.results[best].targets)
+        counts, choosing = [len(split) for split in data.splits.values()], len(parts[0].val)
+        if len(parts) > 1:
+            design = (
+                f"The {sum(counts):,} images were dealt into {len(parts)} folds, so that each is "
+                f"judged by a model that never saw it. {choosing:,} served to choose among the "
+                f"models, and only the other {scored:,} are scored."
+            )
+        else:
+            design = (
+                f"Of the images, {counts[0]:,} are for training, {choosing:,} for validation, "
+                f"which chooses among the models, and {counts[2]:,} for testing."
+            )
+            if left_out := counts[2] - scored:
+                design += (
+                    f" {left_out:,} test images are not scored, since they or others of their "
+                    "groups are also among the rest."
+                )
         say(
-            f"The data has {len(data.train):,} training, {len(data.val):,} validation and "
-            f"{len(data.test):,} test images. This report names its classes and attributes, and "
-            "holds none of its images, identifiers or paths. Those are on a second page."
+            f"{design} **A range in brackets is a 95% interval:** the truth may well lie anywhere "
+            "in it. The terms are explained under *Predictions*."
         )
-        if data.warnings:
-            say(f"The second page has the warnings from reading the data ({len(data.warnings)}).")
-        seen = {*data.train.digests(), *data.val.digests()}
-        if copies := sum(content in seen for content in data.test.digests()):
-            say(
-                f"**{copies:,} of the test images are copies of training or validation images,** "
-                "which flatters the scores. The second page lists them."
-            )
-        if data.uneven:
-            say(
-                "The classes are uneven, so models are chosen by **balanced accuracy**: the mean, "
-                "over the classes, of the share of a class's images that are found."
-            )
-            counts = data.val.targets.bincount(minlength=len(data.class_names))
-            if (fewest := int(counts.min())) < FEW:
-                rarest = plain(data.class_names[counts.argmin()])
-                say(f"*{rarest}* has only {fewest} validation images, so that choice is rough.")
-        bullets(
-            *advice.on_models(table, data, measures.guessing(data)),
-            *advice.on_short_lists(table, data),
-            advice.on_concepts(table, errors),
-            *advice.on_reliance(table, data.regression),
-            *advice.on_leakage(table, data),
-            *advice.on_attacks(table, data, self.attacked),
-        )
-        if table["size"].nunique() > 1:
-            say(
-                "**These runs learned from different numbers of images,** which is not a fair test."
-            )
-        if table["model"].str.contains(" #").any():
-            say("A name with a number is another model of one kind. The last section lists them.")
-        covered = "A range in brackets is a 95% interval that allows for the luck of the test set"
-        covered += " and, with several seeds, of training. One with ± allows only for training."
-        say(f"{seeds_note(table).replace(', with 95% intervals', '')} {covered} {self.note}")
+        say("## Findings")
+        bullets(*advice.advise(self.tables))
+        say(LIMITS)
 
     def predictions(self) -> None:
+        tables, title = self.tables, advice.TITLES[self.tables.metric]
         say(
-            "## Predictions\n\nA **CBM** predicts the concepts, and then the target from those "
+            "## Predictions\n\nA **concept** is something that the data's labels say of an image, "
+            "besides its target. A **CBM** predicts the concepts, and then the target from those "
             "alone. An *independent* one learns that second step from the true concepts, and a "
             "*hard* one decides from its concepts as they are shown, not from their probabilities. "
             "A **hybrid**, such as CBM-Res, CBM-Skip or the SCM, predicts the concepts but also "
             "has a path around them. With a **short list**, the shown concepts name a few classes, "
-            "and the hybrid may choose only among those. The **standard** model has no concepts."
+            "and the hybrid may choose only among those. The **standard** model has no concepts. "
+            "The **oracle** is no model to use: it needs a person's labels for each image, and "
+            "scores too well if whoever gave them knew the target."
         )
-        data, metric = self.data, measures.main_metric(self.data)
-        title = SCORES[metric]
-        figure = plots.scores_by_run(self.table, {metric: f"Test {title}"})
-        show_figure(figure, "Scores", "A small dot is one seed. A bar allows only for training.")
-        columns = {"val_score": f"Validation {title}"}
-        columns |= {"rmse": "Test RMSE"} if data.regression else {"auc": "AUC", "ece": "ECE"}
-        scores = score_table(done := completed(self.table), columns)
-        for each in () if data.regression else dict.fromkeys(["accuracy", metric]):
-            models = done.groupby("model", sort=False)
-            cells = [advice.percent(advice.interval(runs, data, each)) for _, runs in models]
-            scores.insert(2, f"Test {each.replace('_', ' ')}", cells)
-        show_table(scores)
-        if not data.regression:
-            say(
-                "**AUC** is the chance that an image of a class gets a higher probability for "
-                "it than another image does; 0.5 is guessing. **ECE** is the mean gap between a "
-                "model's confidence and how often it is right; 0 is best. Both are test scores."
+        caption = "The best of several scores is likely to be a lucky one."
+        show_figure(figures.scores(tables), "Scores", caption)
+        titles = {"rmse": "RMSE", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
+        titles |= {"sensitivity": "Sensitivity", "specificity": "Specificity"}
+        table = self.table_of(titles | {"accuracy": "Accuracy"})
+        errors = tables.models["val_error"].dropna()
+        validation = errors.map("{:.3g}".format if "RMSE" in table else lambda e: f"{1 - e:.0%}")
+        show_table(table.assign(Validation=table["Model"].map(validation).fillna("–")))
+        terms = f"**Validation** is the {title} by which the models were chosen."
+        if not self.lineup.data.regression:
+            terms += (
+                " A class's **recall**, or *sensitivity*, is the share of its images that are "
+                "found, and **specificity** the share of the others that are not given it. "
+                "**Balanced accuracy** is the mean recall of the classes. **AUC** is the chance "
+                "that an image of a class is ranked above another image; 50% is guessing."
             )
+        say(terms)
 
     def classes(self, best: str, explained: str) -> None:
-        say("## Which classes are missed?\n\nA class's *recall* is the share of it that is found.")
-        data, count = self.data, len(self.data.class_names)
-        rows = pd.DataFrame({"Class": data.class_names})
-        for title, split in (("Training", data.train), ("Test", data.test)):
-            images = split.targets.bincount(minlength=count).tolist()
-            rows[f"{title} images"] = [f"{n:,} ({n / len(split):.1%})" for n in images]
-        for model in dict.fromkeys([best, explained]):
-            found = advice.class_recalls(completed(self.table, model), data)
-            cells = {each: advice.percent(recall) for each, recall in found.items()}
-            rows[f"Recall of {model}"] = rows["Class"].map(cells).fillna("–")
-        show_table(rows)
-        caption = f"For {name(best)}. A number counts test images, as a mean over the seeds."
-        show_figure(figures.confusion(self.runs_of(best), data), "Confusion matrix", caption)
-
-    def concepts(self, explained: str, errors: pd.DataFrame) -> None:
+        found, tables = self.results[best], self.tables
         say(
-            "## Are the concepts right?\n\nAn attribute is *shown* as its likeliest value. "
-            "*Guessing* gives every image the training set's commonest value, or its mean."
+            "## Which classes are missed?\n\n**Precision** is the share of the images given a "
+            "class that really have it."
         )
-        guess, table = measures.guessing(self.data), self.table
-        titles = {
-            "shown_right": "Attributes shown rightly (%)",
-            "spoilt": "Images with a wrong one (%)",
-            "concept_rmse": "Concept RMSE (SDs)",
-        }
-        scores = pd.concat(
-            [table[table["explains"]], pd.DataFrame([guess | {"model": "Guessing"}])]
+        rows = []
+        for each in found.schema.class_names:
+            recall, precision = f"recall: {each}", f"precision: {each}"
+            for model in dict.fromkeys([best, explained]):
+                row = {"Class": each, "Images": tables.get(model, recall).images, "Model": model}
+                for title, measure in (("Recall", recall), ("Precision", precision)):
+                    row[title] = tables.score(model, measure) if tables.has(model, measure) else "–"
+                rows.append(row)
+        show_table(pd.DataFrame(rows))
+        whose = f"For {name(best)}" + (", first seed." if len(self.lineup.runs[best]) > 1 else ".")
+        show_figure(figures.confusion(found), "Confusion matrix", f"{whose} Numbers count images.")
+        if len(set(found.targets)) > 1:
+            caption = (
+                f"{whose} Each point of the curve is one threshold. The dot is the model's own, "
+                "which was set without these images, and its bars are 95% intervals."
+            )
+            show_figure(figures.roc(found), "ROC curve", caption)
+        if missing := [run.calibration.missing for run in found.runs if run.calibration.missing]:
+            say(missing[0])
+        else:
+            caption = (
+                f"{whose} The images are grouped by the probability that they were given. If it "
+                "can be taken at its word, the bars (95% intervals) cross the diagonal. Long bars "
+                "mean that there are too few images to tell."
+            )
+            show_figure(figures.calibration(found), "Calibration", caption)
+
+    def concepts(self, model: str) -> None:
+        say(
+            f"## Are the concepts right?\n\nFor {name(model)}, level by level. Recall and "
+            "precision are for the concepts as they are *shown* to a reader, each attribute at its "
+            "likeliest value. A concept can have a fair AUC and still hardly ever be shown. "
+            "**From the class** is the AUC of knowing only the true class. **Within a class** "
+            "compares images of one class, so 50% means that the concept only echoes the class."
         )
-        show_table(score_table(scores, {c: title for c, title in titles.items() if c in guess}))
-        rows = [
-            {"Attribute": row["attribute"]}
-            | {
-                title: f"{value:.2f} SDs" if row["numeric"] else f"{estimate([value])}%"
-                for title, value in ((explained, row["error"]), ("Guessing", row["guess"]))
-            }
-            for row in errors.dropna().to_dict("records")
-        ]
-        show_table(pd.DataFrame(rows), "For each attribute, the error on the test images:")
+        concepts, rows = self.tables.concepts, []
+        titles = {"recall": "Recall", "precision": "Precision", "auc": "AUC"}
+        titles["auc_within_class"] = "Within a class"
+        for concept, own in concepts[concepts["labelled"] > 0].iterrows():
+            row = {"Concept": concept, "Images": f"{own['positives']:,} of {own['labelled']:,}"}
+            if pd.notna(own.get("rmse")):
+                row["RMSE"] = f"{own['rmse']:.3g} (guessing {own['rmse_constant']:.3g})"
+            for column, title in titles.items():
+                if pd.notna(own[column]) and concept in advice.judged(concepts).index:
+                    limits = own[f"{column}_low"], own[f"{column}_high"]
+                    row[title] = str(advice.Finding(own[column], *limits, own["labelled"]))
+            if "AUC" in row and pd.notna(own["auc_from_class"]):
+                row["From the class"] = f"{own['auc_from_class']:.0%}"
+            rows.append(row)
+        show_table(pd.DataFrame(rows).fillna("–"))
+        say(
+            f"A dash marks what cannot be judged: under {advice.FEW} images have the concept or "
+            "lack it, it is never shown, or it is the same throughout each class. A concept that "
+            "is a number counts as present above its median."
+        )
 
     def reliance(self) -> None:
+        data, kinds = self.lineup.data, self.tables.models["kind"]
+        models = [*kinds.index[kinds.isin(["cbm", "hybrid"])]]
         say(
-            "## Do the predictions rest on the concepts?\n\nWe replace more and more of the "
-            "predicted concepts with the true ones. A model whose error does not fall cannot be "
-            "corrected by a person. If the true concepts do not settle the target, the error of a "
-            "model that relies on them can rise."
+            "## Do the predictions rest on the concepts?\n\nWe replace predicted concepts with the "
+            "labelled ones. A model that does not gain by this cannot be corrected by a person. "
+            "**SIS** is the share of images whose class stays the same without a hybrid's path "
+            "around the concepts."
         )
+        titles = {"score": advice.upper_first(advice.TITLES[self.tables.metric])}
+        table = self.table_of(titles | {"corrected": "All corrected", "sis": "SIS"})
+        table = table[table["Model"].isin(models)]
+        if not data.regression and len(self.lineup.parts) == 1 and not too_small(data):
+            ctl = [leakage(self.results[m].runs[0], data, pairs=False)["ctl"] for m in models]
+            table["CTL"] = [f"{value:.2f}" for value in ctl]
+            say(
+                "**CTL** is leakage: how much more a predicted concept tells of the class than the "
+                "true one does; 0 is best. It is a rough estimate, with no interval."
+            )
+        show_table(table)
+        chosen = [m for m in dict.fromkeys(advice.choose(self.tables.models)) if m in models]
         show_figure(
-            plots.intervention_curves(self.table, "Attributes"),
+            plots.intervention_curves(
+                measures.correction_curves(self.lineup, chosen), "Attributes"
+            ),
             "Error against the number of corrections",
-            "Means over seeds, for each order of correction. Hybrids are dashed.",
+            "For each order of correction: one seed, all test images, and no interval.",
         )
-        say(
-            "**SIS** is the share of images whose class stays the same without the path around the "
-            "concepts; 1 is best. **CTL** and **ICL** measure leakage: how much more a predicted "
-            "concept tells than the true one, of the class and of the other concepts; 0 is best. A "
-            "hard model's ICL is on another scale than the others'."
-            + " SIS and CTL need classes, so they are left out for a numeric target."
-            * self.data.regression
-        )
-        if columns := {c: c.upper() for c in ("sis", "ctl", "icl") if c in self.table}:
-            show_table(score_table(self.table[self.table["explains"]], columns))
-        if self.data.concept_rates is not None:
-            say(f"The true concepts allow an accuracy of at most {bayes_ceiling(self.data):.1%}.")
+        if data.concept_rates is not None:
+            say(f"The true concepts allow an accuracy of at most {bayes_ceiling(data):.1%}.")
 
     def saliency(self, model: str) -> None:
         say(f"## Where do the concepts look?\n\nThe second page has maps for {name(model)}.")
-        run, data = self.runs_of(model)[0], self.data
+        run, data, *_ = self.results[model].parts[0]
         varied = measures.varied_concepts(run.schema)
         if len(varied) > 1:
             likeness = measures.map_likeness(run, data, list(varied.values()))
             say(
-                "On a few test images, the maps of different concepts (by Integrated Gradients) "
-                f"correlate at {likeness['other']:.2f}, and each with an untrained network's at "
-                f"{likeness['untrained']:.2f}. The nearer these are to 1, the less a map says "
-                "about its concept."
+                f"As a rough check, on {min(measures.LIKENESS_IMAGES, len(data.test))} images the "
+                f"gradient maps of different concepts correlate at {likeness['other']:.2f}, and "
+                f"each with an untrained network's at {likeness['untrained']:.2f}. The nearer "
+                "these are to 1, the less a map says about its concept."
             )
         if data.test.regions is None:
-            say("The data does not say where its concepts are, so the maps cannot be scored.")
+            say("The maps were not checked against where the concepts are, so they prove nothing.")
         elif len(scores := locality({model: run}, data, 4, steps=16, attributes=list(varied))):
             bullets(maps.reading(scores), maps.masking_reading(scores))
 
     def attacks(self) -> None:
         say(
-            "## Can an explanation be faked?\n\nA concept attack changes an image so that its "
-            "class changes and none of its shown concepts does. Its success rate is a lower bound. "
-            "For a CBM, a solver can also *prove* an image safe against every such attack. A short "
-            "list of one class is such a proof too."
+            "## Can an explanation be faked?\n\nA concept attack changes an image on purpose, so "
+            "that its class changes and none of its shown concepts does. A stronger attack may "
+            "succeed more often. For a CBM, a solver can also *prove* an image safe against every "
+            "such attack, and a short list of one class is such a proof too. Neither says that the "
+            "concepts themselves cannot be changed."
         )
         if (attacked := self.attacked).empty:
             say(
@@ -218,25 +253,38 @@ class Audit:
                 "concept that is a number."
             )
             return
-        show_table(
-            attacks.exposure_table(attacked),
-            "In percent, with 95% intervals. *Planned* is the attack's success on up to "
-            f"{attacked['attacked'].max()} correctly classified test images a run, with no pixel "
-            f"changed by more than {255 * attacked['epsilon'].max():.3g}/255.",
-        )
+        table = self.table_of({"faked": "Faked", "safe": "Proved safe"})
+        table.insert(1, "Images", table["Model"].map(attacked.groupby("model")["attacked"].sum()))
+        levels = 255 * attacked["epsilon"].max()
+        caption = f"On rightly classified images. No pixel changed by more than {levels:.3g}/255."
+        show_table(table, caption)
         say(attacks.zero_gradients(attacked))
 
     def keys(self) -> None:
+        lineup = self.lineup
+        covered = "the luck of the scored images, but not for that of training"
+        if (seeds := min(map(len, lineup.runs.values()))) > 1:
+            covered = f"the luck of the scored images and of {seeds} seeds"
+        if len(lineup.parts) > 1:
+            covered += ". Each fold has its own run, and the scores are of them all together"
         say(
-            "## The runs\n\n`hcbm predict KEY IMAGES` uses a run on new images, `hcbm explain KEY "
-            "IMAGE` explains one, and `hcbm attack KEY` saves attacked ones."
+            f"## The runs\n\n{' '.join(lineup.notes)} The intervals allow for {covered}. "
+            "`hcbm predict KEY IMAGES` uses a run on new images, and `hcbm explain KEY IMAGE` "
+            "explains one."
         )
+        if lost := [m for m in lineup.runs if len(lineup.finished(m)) < len(lineup.runs[m])]:
+            say(f"Seeds that diverged are left out, for {', '.join(map(plain, lost))}.")
         lines = []
-        for model, last in dict(self.named).items():
-            lines.append(f"{model}: size {last.size or 'all'}, {_without_paths(last.recipe)}")
-            runs = [run for title, run in self.named if title == model]
-            lines += [f"  seed {run.seed}: {run.key} ({run.status})" for run in runs]
+        for model, own in lineup.runs.items():
+            first = own[0][0]
+            lines.append(f"{model}: size {first.size or 'all'}, {_without_paths(first.recipe)}")
+            lines += [f"  seed {runs[0].seed}: {' '.join(r.key for r in runs)}" for runs in own]
         show_text("\n".join([*lines, f"hcbm {__version__}"]))
+        say(
+            "This report names the data's classes and concepts, and holds none of its images, "
+            "identifiers or paths. Those are on a second page, with the warnings from reading "
+            f"the data ({len(lineup.data.warnings)})."
+        )
 
 
 def _without_paths(recipe: Recipe) -> str:
