@@ -21,6 +21,7 @@ RANDOM = "random"
 STAGE_GRIDS = (8, 4, 2)  # the SCM reads the last three stages, pooled to these sides
 CROP = 224 / 256
 STRIDE = 32  # of most convolutional networks, some of which skip any pixels that are left over
+ELONGATED = 1.5  # for images less so than this, a square served a ResNet better than their shape
 # The height and width to which a whole image is scaled, or the side of a crop at its centre.
 Frame = tuple[int, int] | int
 
@@ -144,7 +145,7 @@ def whole_frame(name: str, side: int, tallness: float) -> tuple[int, int]:
     ratio = max(tallness, 1 / tallness)
     short = step * max(1, round(side / ratio**0.5 / step))
     long = step * round(min(short * ratio, 2 * side**2 / short) / step)
-    if long <= short:
+    if long <= short or (step == STRIDE and ratio < ELONGATED):
         return side, side
     return (long, short) if tallness > 1 else (short, long)
 

@@ -82,7 +82,7 @@ class Recipe:
         image_size: The backbone's input has the area of a square with this side: 224, or the
             images' own if they are smaller. A module gets that square, or by default tensors at
             their own size.
-        frame: What a backbone sees: the ``whole`` image, scaled to the data's usual shape; or as
+        frame: What a backbone sees: the ``whole`` image, scaled to one shape for the data; or as
             in the papers, a square ``crop`` at its centre.
         views: How a backbone's training images vary. ``mirror``, the default, adds each one's
             mirror image. A number adds so many random views, which a frozen backbone caches, and
