@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hcbm.cli.parser import make_parser
 
 RESUMABLE = dict.fromkeys(
-    ("book", "sweep", "tune", "attack", "audit", "record"),
+    ("book", "sweep", "tune", "cross-validate", "attack", "audit", "record"),
     " Finished runs are stored, and the same command goes on from them.",
 ) | {"download": " The same command goes on from what has arrived."}
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
-            getattr(commands, args.command)(args)
+            getattr(commands, args.command.replace("-", "_"))(args)
     except KeyboardInterrupt:
         _tell("interrupted." + RESUMABLE.get(args.command, ""))
         return 130

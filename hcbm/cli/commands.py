@@ -66,7 +66,7 @@ def sweep(args: Namespace) -> None:
         write_csv(table, out)
     metric = table["score"].iloc[0]
     print(table[["model", "size", "seed", metric, "status", "key"]].to_string(index=False))
-    print(f"\nMean test {metric.replace('_', ' ')} over seeds, with its 95% interval:")
+    print(f"\nMean test {metric.replace('_', ' ')}, with its 95% interval:")
     print(hcbm.summarise(table, by=["model", "size"]).round(4).to_string(index=False))
 
 
@@ -79,6 +79,21 @@ def tune(args: Namespace) -> None:
         write_csv(search.trials, out)
     print(search.trials.drop(columns="key").to_string(index=False, na_rep=""))
     print("\nThe lowest validation loss:", *search.best.values(), sep="\n  ")
+
+
+def cross_validate(args: Namespace) -> None:
+    recipe, *others = _recipes(args)
+    if others:
+        raise ValueError("--model takes one model.")
+    out = args.out and check_output(args.out, "evaluation table", [args.data])
+    found = hcbm.cross_validate(_data(args), recipe, **_given(args, "folds", "seed", "device"))
+    _show(found, out)
+    print("\nThe folds' runs:", *(run.key for run in found.runs))
+
+
+def evaluate(args: Namespace) -> None:
+    out = args.out and check_output(args.out, "evaluation table", [args.data])
+    _show(hcbm.evaluate(args.run, args.data, device=args.device, **_options(args)), out)
 
 
 def predict(args: Namespace) -> None:
@@ -164,6 +179,15 @@ def verify(args: Namespace) -> None:
     print(f"All {len(table)} agree.")
     if rekeyed := int((~table["same_key"]).sum()):
         print(f"Only scores were compared for {rekeyed}, whose images another processor drew.")
+
+
+def _show(found: Any, out: Path | None) -> None:
+    if out:
+        write_csv(found.images, out)
+    print(found)
+    if len(concepts := found.concepts):
+        brief = concepts.filter(regex="^(?!.*_(low|high)$)|within").dropna(axis=1, how="all")
+        print("", brief.round(2).to_string(na_rep=""), sep="\n")
 
 
 def _correction(text: str, names: Collection[str]) -> tuple[str, str]:

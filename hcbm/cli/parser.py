@@ -60,6 +60,19 @@ def make_parser() -> Parser:
     tune.add_argument("--prune", action="store_true", help="stop trials that fall behind")
     tune.add_argument("--seed", type=int, default=0)
 
+    folds = command("cross-validate", "Score a model on every image, with intervals.")
+    _data_options(folds, DATA, optional=False)
+    folds.add_argument("--model", dest="models", default="cbm", help="by default cbm")
+    _recipe_options(folds)
+    folds.add_argument("--folds", type=int, help="by default 5")
+    folds.add_argument("--seed", type=int, help="draws the folds, and trains them; by default 0")
+
+    evaluate = on_a_run("evaluate", "Score a stored run, with intervals.")
+    _data_options(evaluate, "a table, of which every row is scored; by default the test images")
+    for each in (folds, evaluate):
+        each.add_argument("--device", help=DEVICE)
+        each.add_argument("--out", type=Path, help="a CSV file to write, with a row an image")
+
     predict = on_a_run("predict", "Write the class and concepts of new images as CSV.")
     predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files or folders")
     predict.add_argument("--out", type=Path, help="by default, standard output")
@@ -149,6 +162,15 @@ def _training_options(parser: Parser, models: str) -> None:
     _data_options(parser, f"{DATA}; by default ConceptShapes")
     _generator_options(parser)
     parser.add_argument("--models", default=models, help=f"by default {models}")
+    _recipe_options(parser)
+    parser.add_argument("--workers", type=int, help="by default one a core, or one a GPU")
+    parser.add_argument("--scheduler", help="the address of a Dask scheduler")
+    parser.add_argument("--device", help=DEVICE)
+    parser.add_argument("--lockstep", type=int, help="runs that train together as one batch")
+    parser.add_argument("--out", type=Path, help="a CSV file to write, with a row a run")
+
+
+def _recipe_options(parser: Parser) -> None:
     parser.add_argument("--paper", action="store_true", help="use the papers' settings")
     parser.add_argument("--efficient", action="store_true", help="start from Recipe.efficient")
     parser.add_argument("--epochs", type=int, help="by default 50, or 60 with --efficient")
@@ -157,8 +179,3 @@ def _training_options(parser: Parser, models: str) -> None:
         "--set", action="append", default=[], metavar="FIELD=VALUE",
         help="any other field of hcbm.Recipe, such as lr=0.005",
     )  # fmt: skip
-    parser.add_argument("--workers", type=int, help="by default one a core, or one a GPU")
-    parser.add_argument("--scheduler", help="the address of a Dask scheduler")
-    parser.add_argument("--device", help=DEVICE)
-    parser.add_argument("--lockstep", type=int, help="runs that train together as one batch")
-    parser.add_argument("--out", type=Path, help="a CSV file to write, with a row a run")

@@ -10,6 +10,7 @@ from sklearn import metrics
 from torch import nn
 
 import hcbm
+from hcbm.cli import main
 from hcbm.data.folds import folds_of
 from hcbm.runs.origin import data_of
 
@@ -290,3 +291,16 @@ def test_a_sweeps_interval_covers_its_test_patients_with_or_without_its_store(ou
     shutil.rmtree(store / "runs")
     assert widths(hcbm.paired_difference, "cbm", "standard")[0] == "seeds and test size"
     assert hcbm.summarise(table, "val_loss")["interval"][0] == "seeds"
+
+
+def test_the_commands_print_the_scores_and_write_a_row_an_image(ours, tmp_path, capsys):
+    table, out = ours[1].source["load"], str(tmp_path / "images.csv")
+    options = ["--load", "target=diagnosis", "--folds", "2", "--epochs", "1", "--out", out]
+    assert main(["cross-validate", table, "--model", "oracle", *options]) == 0
+    printed = capsys.readouterr().out
+    assert "60 images in 30 groups, from 2 folds" in printed
+    assert main(["evaluate", printed.split()[-1], "--out", out]) == 0  # its own may be replaced
+    assert len(pd.read_csv(out)) == 30
+    assert main(["evaluate", str(ours[2].path)]) == 0
+    assert "auc_within_class_low" in capsys.readouterr().out
+    assert main(["evaluate", str(ours[2].path), table, "--out", table]) == 1
