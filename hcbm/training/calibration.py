@@ -89,7 +89,8 @@ def calibrate(
         weights, listed = weights / weights.mean(), recipe.shortlist is not None
         found = _fit_classes(logits - shift, targets, weights, problem.train.targets, listed)
         if model.gives_margins and margins is not None:
-            found = replace(found, concepts=_fit_concepts(margins, val.concepts[rows], weights))
+            concepts = _fit_concepts(margins, val.concepts[rows], weights, schema.means)
+            found = replace(found, concepts=concepts)
     if model.class_shift is None:
         return found
     # A threshold moves the answer, and says nothing new about the image.
@@ -100,7 +101,7 @@ def calibrate(
 def _fit_classes(
     logits: Tensor, targets: Tensor, weights: Tensor, training: Tensor, listed: bool
 ) -> Calibration:
-    """Weigh the model's scores, how common each class is in ``training``, and being outside the list."""
+    """Weigh the scores, how common each class is in ``training``, and being outside the list."""
     scores, outside = _unmasked(logits.double(), listed)
     commonness = (training.bincount(minlength=logits.shape[1]) + 1).double().log()
     doubt = 1 / (len(targets) + 1)  # or else a model that gets them all right would be certain
@@ -115,20 +116,23 @@ def _fit_classes(
     return Calibration(free[0].exp().item(), offsets.tolist(), free[2].item() if listed else None)
 
 
-def _fit_concepts(margins: Tensor, labels: Tensor, weights: Tensor) -> list[list[float] | None]:
-    """Platt's scaling of each concept, whose targets stop short of 0 and 1."""
-    yes, no = (labels == 1).sum(dim=0), (labels == 0).sum(dim=0)
+def _fit_concepts(
+    margins: Tensor, labels: Tensor, weights: Tensor, rates: Tensor
+) -> list[list[float] | None]:
+    """A logistic regression on each concept's margin, which starts from its rate in training."""
+    counts = (~labels.isnan()).sum(dim=0)
     weights = weights[:, None] * ~labels.isnan()
-    targets = torch.where(labels == 1, (yes + 1) / (yes + 2), 1 / (no + 2)).double()
+    targets = labels.nan_to_num().lerp(rates, 1 / (counts + 1)).double()  # never quite certain
+    odds = rates.double().logit(eps=1e-3)
     units = margins.double().square().mean(dim=0).sqrt().clamp(min=1e-9)
 
     def loss(free: Tensor) -> Tensor:
-        logits = free[0].exp() / units * margins + free[1]
+        logits = free[0].exp() / units * margins + odds + free[1]
         return F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
 
     free = _likeliest(loss, 2, len(units))
-    pairs = torch.stack([free[0].exp() / units, free[1]], dim=1).tolist()
-    return [pair if count >= FEWEST else None for pair, count in zip(pairs, yes + no, strict=True)]
+    pairs = torch.stack([free[0].exp() / units, odds + free[1]], dim=1).tolist()
+    return [pair if count >= FEWEST else None for pair, count in zip(pairs, counts, strict=True)]
 
 
 def _likeliest(loss: Callable[[Tensor], Tensor], *shape: int) -> Tensor:
