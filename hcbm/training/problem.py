@@ -105,7 +105,7 @@ def adapt(recipe: Recipe, data: Dataset) -> Recipe:
 
     name, fixed_side = describe(recipe.backbone)
     rules.check_against_backbone(recipe, name, fixed_side)
-    side = fixed_side or recipe.image_size or _usual_side(data.train, recipe.frame)
+    side = fixed_side or recipe.image_size or _usual_side(data, recipe.frame)
     views = _usual_views(recipe, len(data.train)) if recipe.views is None else recipe.views
     return replace(recipe, backbone=name, image_size=side, views=views)
 
@@ -130,7 +130,7 @@ def pretrained(recipe: Recipe, data: Dataset) -> Pretrained | None:
     assert recipe.image_size is not None
     frame: Frame = recipe.image_size
     if recipe.frame == "whole":
-        tallness = statistics.median_low(height / width for height, width in _shapes(data.train))
+        tallness = statistics.median_low(height / width for height, width in _shapes(data))
         frame = whole_frame(recipe.backbone, recipe.image_size, tallness)
     file = Path(recipe.weights or "")
     version = file.stat().st_mtime_ns if file.is_file() else None
@@ -141,7 +141,7 @@ def module_shape(data: Dataset, image_size: int | None) -> tuple[int, int]:
     """What a user's module is given: tensors at their own size, and files scaled to a square."""
     if image_size is None and isinstance(pixels := data.train.pixels, Tensor):
         return pixels.shape[1], pixels.shape[2]
-    side = image_size or _usual_side(data.train, "crop")
+    side = image_size or _usual_side(data, "crop")
     return side, side
 
 
@@ -220,11 +220,15 @@ def _small_images(split: Split, rows: Tensor) -> Feed:
     return cached_images(split, rows, backbone)
 
 
-def _usual_side(split: Split, frame: str) -> int:
+def _usual_side(data: Dataset, frame: str) -> int:
     """Of a square that fits inside the usual image, or for a whole one, that has its area."""
-    sides = (min(s) if frame == "crop" else math.isqrt(math.prod(s)) for s in _shapes(split))
+    sides = (min(s) if frame == "crop" else math.isqrt(math.prod(s)) for s in _shapes(data))
     return max(32, min(224, statistics.median_low(sides)))
 
 
-def _shapes(split: Split) -> Sequence[tuple[int, ...]]:
-    return [split.pixels.shape[1:3]] if isinstance(split.pixels, Tensor) else split.pixels.shapes
+def _shapes(data: Dataset) -> Sequence[tuple[int, ...]]:
+    """Of the training images. Folds go by all the images, so that they share one frame."""
+    if isinstance(data.train.pixels, Tensor):
+        return [data.train.pixels.shape[1:3]]
+    splits: Any = data.splits.values() if "fold" in (data.source or {}) else [data.train]
+    return [shape for split in splits for shape in split.pixels.shapes]

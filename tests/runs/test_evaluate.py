@@ -248,6 +248,16 @@ def test_each_fold_is_a_stored_run_that_finds_its_data_and_a_backbone_sees_each_
     pd.testing.assert_series_equal(gaps["low"], -other.compare(found)["high"], check_names=False)
 
 
+def test_folds_share_one_frame_though_the_images_differ_in_size(tmp_path, store):
+    rng, rows = np.random.default_rng(0), []
+    for number in range(16):
+        pixels = rng.integers(256, size=(32 + number, 32 + number, 3), dtype="u1")
+        Image.fromarray(pixels).save(path := tmp_path / f"{number}.png")
+        rows.append({"image": str(path), "label": "ab"[number % 2]})
+    found = hcbm.cross_validate(hcbm.load(pd.DataFrame(rows)), recipe("standard", epochs=1), 2)
+    assert len([*store.glob("cache/features-*/*/*")]) == len(found.images) == 16
+
+
 def test_a_threshold_says_what_it_reached_and_probabilities_are_those_of_predict():
     rng = np.random.default_rng(0)
     data = hcbm.from_tensors(*[features(rng, 40) for _ in "abc"], class_names=["well", "ill"])
