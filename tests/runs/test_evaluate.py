@@ -127,6 +127,13 @@ def test_a_word_that_the_run_does_not_know_is_named(ours, theirs, column, value,
         hcbm.evaluate(ours[2], odd)
 
 
+def test_the_runs_target_finds_the_sheet_of_a_workbook(ours, theirs, tmp_path):
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"about": ["scans"]}).to_excel(book, sheet_name="notes", index=False)
+        theirs.to_excel(book, sheet_name="scans", index=False)
+    assert len(hcbm.evaluate(ours[2], tmp_path / "book.xlsx").images) == 24
+
+
 def test_what_a_table_lacks_is_named_and_the_rest_is_scored(ours, theirs):
     benign = theirs[theirs["diagnosis"] == "benign"].drop(columns="shape")
     with pytest.warns(UserWarning, match="no labels for 'shape'|no image of 'malignant'"):

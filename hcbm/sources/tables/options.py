@@ -89,4 +89,8 @@ class Options:
         """Whether a row has the target's name in it, as the header does."""
         if self.target:
             return fold(self.target[0]) in map(fold, cells)
+        if self.trained and (target := self.trained.options.get("target")):
+            first = str(listed("target", target)[0])
+            if fold(first) in map(fold, cells):
+                return True
         return any(words(cell) in TARGET_NAMES for cell in cells)
