@@ -22,7 +22,8 @@ from hcbm.analysis.evidence import concept_model
 from hcbm.data.attributes import in_words
 from hcbm.data.decoding import Picture, decode, from_array, from_pillow
 from hcbm.data.images import scan_images
-from hcbm.data.levels import Scale, as_bytes, misfit, span
+from hcbm.data.levels import as_bytes, misfit, span
+from hcbm.data.pixels import Scale
 from hcbm.data.schema import Attribute
 from hcbm.models.backbone import ReadyFeatures
 from hcbm.models.base import Model
