@@ -107,7 +107,7 @@ def _of_share(share: Estimate) -> tuple[float, float]:
     variance = (share.variance + share.grain**2 / 2) / (1 + share.grain) ** 2
     size = max(mean * (1 - mean) / variance - 1, 1)
     low, high = betaincinv(mean * size, (1 - mean) * size, TAILS)
-    return min(low, share.value), max(high, share.value)
+    return min(float(low), share.value), max(float(high), share.value)
 
 
 def _of_root(root: Estimate) -> tuple[float, float]:

@@ -24,7 +24,7 @@ def as_trained(table: Table, trained: Trained) -> Table:
             kinds[name] = "multiple" if attribute.kind == "multiple" else "categorical"
         elif attribute.kind != "binary" and len(table.present(name)) <= 2:
             kinds[name] = attribute.kind  # or it might pass for yes and no
-    names = [each.name for each in (*schema.attributes, *schema.concepts)]
+    names = [*schema.groups, *(concept.name for concept in schema.concepts)]
     concepts = list(dict.fromkeys(columns[fold(name)] for name in names if fold(name) in columns))
     if options.concepts is not None:
         concepts = table.named("concepts")
