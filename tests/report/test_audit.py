@@ -222,7 +222,7 @@ def test_a_test_split_is_too_small_by_its_rare_class(counts, small):
 
 def test_the_tables_agree_with_plain_counting():
     data = rare_class()
-    run = hcbm.fit(data, hcbm.Recipe("cbm_res", epochs=2, lr=0.02, balance_classes=False))
+    run = hcbm.fit(data, hcbm.Recipe("cbm_res", epochs=2, balance_classes=False))
     tables, results = measures.measure_runs(lineup.name_runs([run], data))
     value = tables.scores.loc["CBM-Res", "value"]
     assert value["score"] == pytest.approx(run.metrics["balanced_accuracy"])

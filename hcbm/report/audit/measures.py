@@ -21,7 +21,7 @@ from hcbm.data.dataset import Dataset
 from hcbm.data.overlap import groups_of
 from hcbm.data.schema import Schema
 from hcbm.models.base import Output, overrides
-from hcbm.report.audit.advice import Tables, choose
+from hcbm.report.audit.advice import Tables, candidates, choose
 from hcbm.report.audit.lineup import Lineup
 from hcbm.runs.attacks import attack_run, correct_rows, framed
 from hcbm.runs.evaluation import Evaluation, Scored
@@ -68,19 +68,27 @@ def measure_runs(lineup: Lineup) -> tuple[Tables, dict[str, Evaluation]]:
     if any(recipe.sensitivity for recipe in recipes):
         metric = "balanced_accuracy"
 
-    rows, firsts, models = scored_rows(lineup.parts), dict[str, Evaluation](), {}
+    models = {}
+    for model, done in seeds.items():
+        models[model] = _about([runs[0] for runs in done], lineup.parts[0], metric)
+        models[model]["lost"] = 1 - len(done) / len(lineup.runs[model])
+    table = pd.DataFrame.from_dict(models, orient="index")
+
+    rows, firsts = scored_rows(lineup.parts), dict[str, Evaluation]()
     estimates: dict[str, dict[str, list[Estimate]]] = {}
     with progress("Measuring", len(seeds), "model") as bar:
         for model, done in seeds.items():
-            models[model] = _about([runs[0] for runs in done], lineup.parts[0], metric)
-            models[model]["lost"] = 1 - len(done) / len(lineup.runs[model])
             results = [evaluation(runs, lineup.parts, rows) for runs in done]
-            each = [_estimates(found, [r for r in rows if len(r)], metric) for found in results]
+            each = [_estimates(found, metric) for found in results]
+            # Rebuilding every fold's model is slow, and the advice needs only a few.
+            wanted = len(lineup.parts) == 1 or model in candidates(table)
+            if wanted and models[model]["kind"] in ("cbm", "hybrid"):
+                for seed, found in zip(each, results, strict=True):
+                    seed |= _of_concepts(found, [own for own in rows if len(own)], metric)
             estimates[model] = {name: [seed[name] for seed in each] for name in each[0]}
             firsts[model] = results[0]
             bar.update()
 
-    table = pd.DataFrame.from_dict(models, orient="index")
     best, explained = choose(table)
     scores = {}
     for model, own in estimates.items():
@@ -135,25 +143,27 @@ def _behaviour(run: Run, part: Dataset) -> dict[str, list[Any]]:
     return remembered([run], part, "behaviour", compute)  # type: ignore[no-any-return]
 
 
-def _estimates(found: Evaluation, rows: Sequence[Any], metric: str) -> dict[str, Estimate]:
-    """``gain`` is over guessing, and ``mended`` is what correcting every concept gains."""
+def _estimates(found: Evaluation, metric: str) -> dict[str, Estimate]:
+    """Its scores, and its ``gain`` over guessing the commonest class or the mean."""
     targets, groups, score = found.targets, found.groups, found.estimates[metric]
     taught = found.parts[0].data.train.targets
     usual = taught.mean() if metric == "rmse" else taught.bincount(minlength=found.schema.outputs)
     guess = measure(metric, np.broadcast_to(usual.numpy(), found.outputs.shape), targets, groups)
     [gain] = _leads([score], [guess], metric)
     gain = across_folds(gain, 0) if len(found.parts) > 1 else gain
-    estimates = {"score": score, "guess": guess, "gain": gain}
-    if not found.runs[0].recipe.kind.has_concepts:
-        return found.estimates | estimates
+    return found.estimates | {"score": score, "guess": guess, "gain": gain}
 
+
+def _of_concepts(found: Evaluation, rows: Sequence[Any], metric: str) -> dict[str, Estimate]:
+    """``mended`` is what corrections gain. An explanation is ``spoilt`` by a wrong attribute."""
+    targets, groups, estimates = found.targets, found.groups, {}
     behaviours = [_behaviour(part.run, part.data) for part in found.parts]
     for name in behaviours[0].keys() & {"corrected", "sis", "certified"}:
         pieces = [torch.tensor(b[name])[own] for b, own in zip(behaviours, rows, strict=True)]
         values = torch.cat(pieces).numpy()
         if name == "corrected":
             estimates[name] = measure(metric, values, targets, groups)
-            [estimates["mended"]] = _leads([estimates[name]], [score], metric)
+            [estimates["mended"]] = _leads([estimates[name]], [found.estimates[metric]], metric)
         else:
             estimates[name] = share(values, True, groups)
     if not (numeric := found.schema.numeric).all():
@@ -164,7 +174,7 @@ def _estimates(found: Evaluation, rows: Sequence[Any], metric: str) -> dict[str,
         known = ~labels.isnan()
         wrong = (shown(found.schema, logits)[:, ~numeric] != labels) & known
         estimates["spoilt"] = share(wrong.any(dim=1).numpy(), known.any(dim=1).numpy(), groups)
-    return found.estimates | estimates
+    return estimates
 
 
 def _leads(first: Sequence[Estimate], second: Sequence[Estimate], metric: str) -> list[Estimate]:

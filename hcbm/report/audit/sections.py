@@ -192,8 +192,8 @@ class Audit:
         )
 
     def reliance(self) -> None:
-        data, kinds = self.lineup.data, self.tables.models["kind"]
-        models = [*kinds.index[kinds.isin(["cbm", "hybrid"])]]
+        data = self.lineup.data
+        models = [model for model in self.results if self.tables.has(model, "corrected")]
         say(
             "## Do the predictions rest on the concepts?\n\nWe replace predicted concepts with the "
             "labelled ones. A model that does not gain by this cannot be corrected by a person. "
