@@ -44,6 +44,7 @@ dependencies:
   - scikit-learn>=1.5
   - scipy>=1.13
   - seaborn-base>=0.13
+  - tensorboard
   - tifffile>=2024.8
   - timm>=1.0.15
   - torchvision>=0.24

@@ -133,8 +133,8 @@ def test_no_attack_succeeds_on_a_certified_image(fitted, listed, shapes):
     fakes = hcbm.attack(fitted("cbm_res").model, images, labels, "planned", steps=100)
     assert (fakes.success & safe).any()
     assert not fooled(listed.model, images, fakes.images, labels)[safe].any()
-    for method in ("planned", "masked"):
-        result = hcbm.attack(listed.model, images, labels, method, steps=30, alpha=0.01)
+    for method, options in (("planned", {}), ("masked", {"alpha": 0.01})):
+        result = hcbm.attack(listed.model, images, labels, method, steps=30, **options)
         assert not result.success[safe].any()
 
 
