@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hcbm.analysis.metrics import recalls
 from hcbm.models.base import Model
 
 
@@ -29,6 +30,7 @@ class Evidence:
     val: Cases
     test: Cases
     copies: Callable[[], Tensor | None] = lambda: None  # marks the test images that repeat others
+    balanced: bool = False  # every class counts the same in the error
 
     @torch.no_grad()
     def decide(self, logits: Tensor, side: Tensor | None) -> Tensor:
@@ -44,6 +46,8 @@ class Evidence:
         """The share of wrong classes, or the RMSE."""
         if self.model.schema.regression:
             return (output - targets).square().mean().sqrt().item()
+        if self.balanced:
+            return 1 - recalls(output, targets).nanmean().item()
         return (output.argmax(dim=1) != targets).double().mean().item()
 
 

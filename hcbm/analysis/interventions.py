@@ -6,9 +6,11 @@ from functools import partial
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hcbm.analysis.evidence import Cases, Evidence
+from hcbm.data.attributes import leaders
 from hcbm.data.schema import Schema
 from hcbm.models.base import overrides
 from hcbm.models.losses import target_loss
@@ -84,11 +86,17 @@ def _chosen(schema: Schema, groups: bool, order: Sequence[str]) -> Tensor:
 
 
 def _certainty(schema: Schema, logits: Tensor, members: Tensor) -> Tensor:
-    """An attribute is as certain as its least certain concept."""
+    """An attribute is as certain as its least certain concept, or as its shown level's lead."""
     if schema.numeric.any():
         raise ValueError("order='uncertain' has no meaning for concepts that are numbers.")
     most = torch.full((len(logits), len(members)), torch.inf)
-    return most.scatter_reduce(1, _owners(members).expand_as(logits), logits.abs(), "amin")
+    odds = logits.abs()
+    if len(members) == len(schema.attributes):
+        best, logs = leaders(schema, logits), F.logsigmoid(logits)
+        leads = logs.gather(1, best.clamp(min=0)) - logs  # log-odds, as a logit is
+        is_shown = best == torch.arange(logits.shape[1])
+        odds = odds.where(best < 0, leads.masked_fill(is_shown, torch.inf))
+    return most.scatter_reduce(1, _owners(members).expand_as(logits), odds, "amin")
 
 
 @torch.no_grad()

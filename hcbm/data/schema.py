@@ -136,9 +136,10 @@ class Schema:
     @cached_property
     def attributes(self) -> list[Attribute]:
         """Concepts that share a group are one attribute, and any other is one by itself."""
-        groups = defaultdict(list)
+        groups, names = defaultdict(list), {concept.name for concept in self.concepts}
         for column, concept in enumerate(self.concepts):
-            groups[concept.group or concept.name].append(column)
+            group = f"{concept.group} (values)" if concept.group in names else concept.group
+            groups[group or concept.name].append(column)
         return [self._attribute(name, columns) for name, columns in groups.items()]
 
     @cached_property
@@ -174,7 +175,7 @@ class Schema:
     def _attribute(self, name: str, columns: list[int]) -> Attribute:
         first = self.concepts[columns[0]]
         if first.group is not None and not first.numeric and not first.levels:
-            levels = tuple(self.concepts[c].name.removeprefix(f"{name}: ") for c in columns)
+            levels = tuple(self.concepts[c].name.removeprefix(f"{first.group}: ") for c in columns)
             kind = "categorical" if first.kind == "categorical" else "multiple"
             return Attribute(name, kind, columns, levels)
         if first.levels or not first.numeric:  # two levels are one concept, like "veil: present"

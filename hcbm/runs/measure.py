@@ -46,7 +46,8 @@ def intervene(
 ) -> pd.DataFrame:
     """The test ``error`` (or RMSE) against the number of concepts ``corrected`` in each image.
 
-    Past 128 corrections, only some numbers of them are measured.
+    For a run with ``balance_classes``, the error is 1 minus the balanced accuracy. Past 128
+    corrections, only some numbers of them are measured.
 
     Args:
         run: A run of a model with concepts.
@@ -177,6 +178,7 @@ def gather(run: Run, data: Dataset, measure: str | None = None) -> Evidence:
             cases(problem.val, subset.val),
             cases(problem.test, torch.arange(len(data.test))),
             partial(_copies, data),
+            balanced=recipe.balance_classes is True,
         )
     _LAST.clear()
     return _LAST.setdefault(key, evidence)

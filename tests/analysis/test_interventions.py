@@ -6,6 +6,8 @@ import torch
 import hcbm
 from hcbm.analysis import interventions
 from hcbm.analysis.interventions import intervention_curve
+from hcbm.data.dataset import Concept
+from hcbm.data.schema import Schema
 from hcbm.models.layers import true_logits
 
 
@@ -107,3 +109,25 @@ def test_what_has_no_meaning_is_refused_by_name(fitted, shapes):
         hcbm.intervene(run, graded, "uncertain")
     with pytest.raises(ValueError, match="differ from these"):
         hcbm.intervene(run, shapes)
+
+
+def test_a_tie_between_levels_is_less_certain_than_a_clear_yes():
+    concepts = [
+        *(Concept(f"edge: {level}", "categorical", "edge") for level in "abc"),
+        Concept("x"),
+    ]
+    schema = Schema(["a", "b"], concepts, [(0.5, 0.5)] * 4, (0, 1))
+    logits = torch.tensor([[-5.0, -5, -5, 3], [9, -9, -9, 3]])
+    certainty = interventions._certainty(schema, logits, schema.members)
+    assert certainty.flatten().tolist() == pytest.approx([0, 3, 9, 3])
+
+
+def test_on_uneven_classes_the_rare_one_counts_in_the_error():
+    source, targets = torch.Generator().manual_seed(0), (torch.arange(400) % 20 == 0).long()
+    features = (torch.randn(400, 2, generator=source) + targets[:, None] for _ in range(3))
+    data = hcbm.from_tensors(*((x, targets, (x > 0.5).float()) for x in features))
+    run = hcbm.fit(data, hcbm.Recipe("cbm", epochs=2, batch_size=64))
+    assert run.metrics["balanced_accuracy"] != pytest.approx(run.metrics["accuracy"], abs=0.02)
+    assert hcbm.intervene(run, data)["error"][0] == pytest.approx(
+        1 - run.metrics["balanced_accuracy"]
+    )

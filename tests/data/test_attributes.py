@@ -77,3 +77,10 @@ def test_a_value_is_read_as_a_user_writes_it(name, word, labels):
 def test_a_value_outside_the_scale_is_refused(name, word, message):
     with pytest.raises(ValueError, match=message):
         SCHEMA.find(name).labels(word)
+
+
+def test_a_concept_is_not_merged_with_a_group_of_the_same_name():
+    concepts = [Concept("tint"), *(Concept(f"tint: {level}", group="tint") for level in "ab")]
+    schema = Schema(["a", "b"], concepts, [(0.5, 0.5)] * 3, (0, 1))
+    assert schema.groups == {"tint": [0], "tint (values)": [1, 2]}
+    assert schema.attributes[1].levels == ("a", "b")
