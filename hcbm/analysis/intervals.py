@@ -128,5 +128,5 @@ def _of_difference(gap: Estimate) -> tuple[float, float]:
     usual = np.sum(gap.pulls**4) / (gap.variance or 1)
     least = gap.grain**2 / (gap.grain + np.abs(gap.pulls).sum() or 1)
     variance = gap.variance + 2 * max(usual, least**2)
-    half = stdtrit(len(gap.pulls) - 1, TAILS[1]) * math.sqrt(variance)
+    half = float(stdtrit(len(gap.pulls) - 1, TAILS[1])) * math.sqrt(variance)
     return gap.value - half, gap.value + half
