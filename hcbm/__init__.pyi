@@ -28,6 +28,8 @@ from .models.post_hoc import PCBM as PCBM
 from .models.post_hoc import HybridPCBM as HybridPCBM
 from .models.stochastic import SCBM as SCBM
 from .report.audit.document import audit as audit
+from .report.paper import plot as plot
+from .report.paper import tabulate as tabulate
 from .runs.adopt import adopt as adopt
 from .runs.attacks import attack_run as attack_run
 from .runs.evaluate import cross_validate as cross_validate

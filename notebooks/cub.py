@@ -29,6 +29,7 @@ out = None  # a folder for this chapter's tables and figures
 
 # %%
 import pandas as pd
+from matplotlib.figure import Figure
 
 import hcbm
 from hcbm.book.parameters import read_parameters
@@ -134,13 +135,18 @@ if about["classes"] < 200:
 # %% [markdown]
 # ## Accuracy against the amount of data
 
-# %% tags=["remove-input"]
+# %%
 panels = {
     "Soft bottleneck": soft,
     "Hard bottleneck": pd.concat([soft[soft["model"] == "standard"], hard]),
 }
+figure = Figure((7.6, 3.7), layout="constrained")
+for ax, (title, rows) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+    hcbm.plot(rows, "accuracy", ax, interval="seeds").set(title=title)
+
+# %% tags=["remove-input"]
 show_figure(
-    plots.accuracy_by_size(panels, shared_scale=True),
+    style.with_legend(figure),
     f"Test accuracy on {about['classes']} classes of CUB",
     f"{findings.TUNING_NOTES[settings.tuning]} {findings.seeds_note(runs)} The standard model is "
     "the same in both panels. These are the experiments of the paper's Figures 5 and A.1.",

@@ -136,16 +136,12 @@ ours = hcbm.recorded("efficient")
 sets = style.panels(ours.rows, "classes", "{} classes")
 networks, sources = findings.retuned(findings.CANDIDATES)
 networks = networks.query("model != 'oracle'")
-figure = plots.accuracy_by_size(
-    style.panels(networks.query("model != 'cbm'"), "classes", "{} classes")
-)
-for ax, runs in zip(figure.axes, sets.values(), strict=True):
-    means = (
-        100
-        * hcbm.summarise(runs, by="model", interval="seeds")
-        .set_index("model")
-        .loc[PAIR, "mean":"high"]
-    )
+figure, axes = style.canvas(7.6, 3.7, 1, len(sets))
+for ax, (p, runs) in zip(axes, ours.rows.groupby("classes"), strict=True):
+    tuned = networks[(networks["classes"] == p) & (networks["model"] != "cbm")]
+    hcbm.plot(tuned, "accuracy", ax, interval="seeds").set(title=f"{p} classes")
+    means = hcbm.summarise(runs, by="model", interval="seeds").set_index("model")
+    means = 100 * means.loc[PAIR, "mean":"high"]
     for x, (model, (mean, low, high)) in zip((42, 58), means.iterrows(), strict=True):
         label, colour, _ = style.look(model)
         ax.errorbar(x, mean, (high - low) / 2, color=colour, elinewidth=0.8)

@@ -21,6 +21,7 @@ classes = 10  # 10, 15 or 21
 concepts = 9  # 5 or 9
 signal = 0.98  # from 0.5 to 1
 models = "standard,cbm,cbm_res,cbm_skip,scm,oracle"
+rivals = None  # those to compare the others with; by default standard and cbm, or else the first
 bottleneck = "soft"  # or hard
 tuning = None  # defaults; once, to search at one size; or each, to search at every size
 per_class = None
@@ -35,6 +36,7 @@ from functools import cache
 from itertools import product
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 import hcbm
 from hcbm.book.parameters import read_parameters
@@ -47,7 +49,7 @@ settings = read_parameters(
     "sweep", profile, by_profile, tuning=tuning, subset_sizes=subset_sizes, seeds=seeds,
     classes=classes, concepts=concepts, signal=signal, models=models, bottleneck=bottleneck,
     per_class=per_class, epochs=epochs, workers=workers, scheduler=scheduler, device=device,
-    out=out,
+    out=out, rivals=rivals,
 )  # fmt: skip
 
 # %% [markdown]
@@ -66,12 +68,18 @@ show_source(draw_subset)
 # `hcbm.sweep(data, recipes, sizes, seeds)` trains every combination. The paper also **tunes** each
 # model at each size, by searching for its best training settings. That takes hours, so only the
 # `paper` profile does it. At its default settings, a model that needs tuning looks worse than it
-# is.
+# is. To add [a model of your own](own_model.ipynb), add its class to `models` below.
 
 # %%
 data = hcbm.concept_shapes(settings.classes, settings.concepts, settings.signal, settings.per_class)
 fields = {"epochs": settings.epochs, "bottleneck": settings.bottleneck}
-recipes = {model: hcbm.Recipe.paper(model, **fields) for model in settings.models}
+models = settings.models  # or [*settings.models, Mine]
+chosen = [hcbm.Recipe.paper(model, **fields) for model in models]
+recipes = {recipe.name: recipe for recipe in chosen}
+rivals = settings.rivals or [m for m in ("standard", "cbm") if m in recipes] or [chosen[0].name]
+rivals = rivals.replace(" ", "").split(",") if isinstance(rivals, str) else rivals
+if not {*rivals} <= {*recipes}:
+    raise ValueError(f"rivals must be among {', '.join(recipes)}, not {settings.rivals!r}.")
 cluster = {"workers": settings.workers, "scheduler": settings.scheduler, "device": settings.device}
 
 
@@ -88,18 +96,30 @@ if settings.tuning == "each":
 else:
     table = hcbm.sweep(data, tuned(min(100, max(sizes))), sizes, seeds, **cluster)
 
-# %% tags=["remove-input"]
-save_tables(runs=table)
+# %% [markdown]
+# `hcbm.plot` draws such a table, and `hcbm.tabulate` gives its numbers. Their intervals usually
+# cover the luck of the test images too. The paper's cover the seeds alone, so we ask for those.
+
+# %%
 panels = {"All models": table}
 if "cbm" in recipes and len(recipes) > 1:
     panels["Closer, without the CBM"] = table[table["model"] != "cbm"]
+figure = Figure((7.6, 3.7), layout="constrained")
+for number, (title, runs) in enumerate(panels.items(), 1):
+    ax = figure.add_subplot(1, len(panels), number, title=title)
+    ax.axhline(100 * hcbm.bayes_ceiling(data), color="grey", ls=":", label="Bayes ceiling")
+    hcbm.plot(runs, "accuracy", ax, interval="seeds")
+numbers = hcbm.tabulate(table, "accuracy", interval="seeds")  # for a paper: numbers.to_latex()
+
+# %% tags=["remove-input"]
+save_tables(runs=table)
 show_figure(
-    plots.accuracy_by_size(panels, hcbm.bayes_ceiling(data)),
+    style.with_legend(figure),
     "Test accuracy against subset size",
     f"{data.name}. {findings.TUNING_NOTES[settings.tuning]} {findings.seeds_note(table)}",
 )
 say("The same in numbers: test accuracy in percent, plus or minus half the interval.")
-show_table(findings.accuracy_table(table))
+show_table(numbers.add_prefix("Size ").reset_index(names="Model"))
 
 # %% [markdown]
 # ## At full scale
@@ -129,10 +149,15 @@ def full_sweep(plan):
 
 full = hcbm.recorded("data_efficiency")
 
+# %%
+figure = Figure((7.6, 3.7), layout="constrained")
+for ax, (p, runs) in zip(figure.subplots(1, 3), full.rows.groupby("classes"), strict=True):
+    hcbm.plot(runs, "accuracy", ax, interval="seeds").set(title=f"{p} classes")
+
 # %% tags=["remove-input"]
 sets = style.panels(full.rows, "classes", "{} classes")
 show_figure(
-    plots.accuracy_by_size(sets),
+    style.with_legend(figure),
     "Test accuracy against subset size, tuned by the paper's rule",
     f"Nine concepts and s = 0.98. {findings.seeds_note(full.rows)} Each panel has its own scale.",
     full,
@@ -164,15 +189,15 @@ show_table(
     "seeds.",
     full,
 )
-rivals = [model for model in ("standard", "cbm") if model in recipes]
-others = [model for model in recipes if model not in ("standard", "cbm", "oracle")]
-if others and rivals:
+others = [model for model in recipes if model not in (*rivals, "oracle")] or rivals[1:]
+if others:
     show_figure(
         plots.advantage_by_size({"": table}, others, rivals[0]),
-        "The hybrids' advantage in this build's sweep",
-        "Differences paired by seed, with 95% intervals over seeds. Above the line, the hybrid is ahead.",
+        f"The advantage over {style.label(rivals[0])} in this build's sweep",
+        "Paired by seed, with 95% intervals over seeds. Above the line, a model is ahead.",
     )
-    bullets(*(findings.tally(table, others, rival) for rival in rivals))
+    who = "hybrids" if {*others} <= {*HYBRIDS} else "other models"
+    bullets(*(findings.tally(table, others, rival, who) for rival in rivals if rival not in others))
 show_figure(
     plots.advantage_by_size(sets, HYBRIDS, "standard"),
     "The hybrids' advantage at full scale",

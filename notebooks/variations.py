@@ -30,6 +30,7 @@ from functools import cache
 from itertools import product
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 import hcbm
 from hcbm.book.parameters import read_parameters
@@ -113,11 +114,17 @@ def rounded_concepts(plan):
 # Recall the signal $s$. At 1 the class fixes the concepts. At 0.5 they are coin flips, and only the
 # two shapes tell the class.
 
-# %% tags=["remove-input"]
+# %%
 weakened = hcbm.recorded("signal")
+figure = Figure((7.6, 3.7), layout="constrained")
+axes = figure.subplots(1, 2, sharey=True)
+for ax, (size, runs) in zip(axes, weakened.rows.groupby("size"), strict=True):
+    hcbm.plot(runs, "accuracy", ax, by="signal", interval="seeds").set(title=f"Size {size}")
+
+# %% tags=["remove-input"]
 runs, sizes = weakened.rows, style.panels(weakened.rows, "size", "Size {}")
 show_figure(
-    plots.accuracy_by_size(sizes, shared_scale=True, by="signal"),
+    style.with_legend(figure),
     "Test accuracy against the signal",
     f"10 classes and 9 concepts. {findings.seeds_note(runs)} This is the experiment of the "
     "paper's Figure A.3.",
@@ -170,10 +177,15 @@ show_table(findings.accuracy_table(fresh.rows), caption, fresh)
 # With five concepts the background is black, and many classes have the same usual concepts. The
 # oracle's line shows what the concepts alone can give.
 
-# %% tags=["remove-input"]
+# %%
 five = hcbm.recorded("five_concepts")
+figure = Figure((7.6, 3.7), layout="constrained")
+for ax, (p, runs) in zip(figure.subplots(1, 3), five.rows.groupby("classes"), strict=True):
+    hcbm.plot(runs, "accuracy", ax, interval="seeds").set(title=f"{p} classes")
+
+# %% tags=["remove-input"]
 show_figure(
-    plots.accuracy_by_size(style.panels(five.rows, "classes", "{} classes")),
+    style.with_legend(figure),
     "Test accuracy with five concepts",
     f"{findings.seeds_note(five.rows)} Each panel has its own scale. This is the experiment of "
     "the paper's Figure A.4, at its smallest and largest size.",

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Thread
@@ -24,7 +25,7 @@ from filelock import FileLock, Timeout
 from hatchling.builders.wheel import WheelBuilder
 
 from hcbm.book.packing import PROJECT, book_sources
-from hcbm.book.parameters import PROFILES, assigned_names, check_names
+from hcbm.book.parameters import PROFILES, as_papermill_gives, assigned_names, check_names
 from hcbm.book.site import check_site, publish
 from hcbm.support.checkout import book_root
 from hcbm.support.checks import one_of
@@ -61,11 +62,23 @@ class BuildError(RuntimeError):
 
 
 def build(
-    profile: str, parameters: Mapping[str, Any], out: Path, source: Path | None = None
+    profile: str,
+    parameters: Mapping[str, Any],
+    out: Path,
+    source: Path | None = None,
+    only: str | None = None,
 ) -> Path:
-    """Each parameter goes to the chapters that take it. Returns the page to open."""
+    """Each parameter goes to the chapters that take it. Returns the page to open.
+
+    ``only`` names one script of ``notebooks/``, which becomes a site of its own inside ``out``.
+    """
     source, out = source or book_root(), out.absolute()
     scripts = chapter_scripts(source)
+    if only is not None:
+        known = {script.stem: script for script in sorted(source.glob("notebooks/*.py"))}
+        only = one_of(f"A chapter in {source / 'notebooks'}", Path(only).stem, known)
+        scripts, out = [known[only]], out / f"only-{only}"
+    parameters = {name: as_papermill_gives(name, value) for name, value in parameters.items()}
     notebooks = {script: jupytext.read(script) for script in scripts}
     declared = {script: _parameter_names(notebook) for script, notebook in notebooks.items()}
     check_names(parameters, sorted({n for names in declared.values() for n in names} - {"profile"}))
@@ -88,10 +101,13 @@ def build(
         staging, html = out / "hcbm-staging", out / "html"
         check_site(html)
         shutil.rmtree(staging, ignore_errors=True)
-        _copy(book_sources(source), source, staging)
-        for script in scripts:  # its notebook takes its place
-            (staging / script.relative_to(source)).unlink()
-        wheel = build_wheel(source, staging)
+        chapters = [f"notebooks/{script.stem}" for script in scripts]
+        _copy(book_sources(source, *chapters), source, staging)
+        for script in staging.glob("notebooks/*.py"):  # its notebook takes its place
+            script.unlink()
+        wheel = None if only else build_wheel(source, staging)
+        if only:
+            _leave_only(only, staging)
 
         stored, started = _stored_runs(), time.perf_counter()
         seconds = _run_chapters(notebooks, given, staging / "notebooks")
@@ -99,9 +115,10 @@ def build(
         totals = time.perf_counter() - started, _stored_runs() - stored
         about = _about(profile, parameters, times, *totals)
         (staging / "book" / "this-build.txt").write_text(about, "utf-8")
-        for script in scripts:
-            rerun = RERUN.format(wheel=wheel.name, name=script.stem, profile=profile)
-            _append_text(staging / "notebooks" / f"{script.stem}.ipynb", rerun)
+        if wheel:
+            for script in scripts:
+                rerun = RERUN.format(wheel=wheel.name, name=script.stem, profile=profile)
+                _append_text(staging / "notebooks" / f"{script.stem}.ipynb", rerun)
 
         print("Rendering the pages", flush=True)
         pages = _render(staging)
@@ -109,7 +126,7 @@ def build(
         for script, notebook in notebooks.items():
             nbformat.write(notebook, pages / "_sources" / "notebooks" / f"{script.stem}.ipynb")
         publish(pages, html)
-    return html / "index.html"
+    return html / (f"notebooks/{only}.html" if only else "index.html")
 
 
 def chapter_scripts(source: Path) -> list[Path]:
@@ -136,6 +153,16 @@ def _copy(names: Iterable[Path], source: Path, target: Path) -> None:
         shutil.copyfile(source / name, target / name)
 
 
+def _leave_only(chapter: str, staging: Path) -> None:
+    """Keep one page and what it cites. Its links to the other pages become plain text."""
+    cited = [{"file": "book/bibliography"}] if (staging / "book/bibliography.md").exists() else []
+    contents = {"format": "jb-book", "root": f"notebooks/{chapter}", "chapters": cited}
+    config = yaml.safe_load((staging / "_config.yml").read_text("utf-8"))
+    config["sphinx"]["config"]["suppress_warnings"] = ["myst.xref_missing", "ref"]
+    (staging / "_toc.yml").write_text(yaml.safe_dump({k: v for k, v in contents.items() if v}))
+    (staging / "_config.yml").write_text(yaml.safe_dump(config))
+
+
 def _append_text(path: Path, markdown: str) -> None:
     notebook = nbformat.read(path, 4)
     notebook.cells.append(nbformat.v4.new_markdown_cell(markdown))
@@ -144,7 +171,10 @@ def _append_text(path: Path, markdown: str) -> None:
 
 def _parameter_cell(notebook: Any) -> int:
     """A chapter's set-up is this cell and the next, which imports and checks."""
-    return ["parameters" in cell.metadata.get("tags", []) for cell in notebook.cells].index(True)
+    for number, (cell, following) in enumerate(pairwise(notebook.cells)):
+        if "parameters" in cell.metadata.get("tags", []) and following.cell_type == "code":
+            return number
+    raise ValueError('A chapter needs a cell with tags=["parameters"], and then one of imports.')
 
 
 def _parameter_names(notebook: Any) -> list[str]:

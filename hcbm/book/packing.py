@@ -18,10 +18,10 @@ STATIC = re.compile(r'href="[./]*_static/([\w.-]+)"')  # a page of HTML that is 
 TABLE = re.compile(r"""\bexperiment\(\s*["']([^"']+)""")
 
 
-def book_sources(root: Path) -> list[Path]:
-    """The pages in ``_toc.yml``, the files in ``book/`` that they link to, and their tables."""
+def book_sources(root: Path, *more: str) -> list[Path]:
+    """The pages in ``_toc.yml`` and ``more``, what they link to in ``book/``, and their tables."""
     root = root.resolve()
-    names = [name.strip() for name in PAGE.findall((root / "_toc.yml").read_text("utf-8"))]
+    names = [*map(str.strip, PAGE.findall((root / "_toc.yml").read_text("utf-8"))), *more]
     pages = [root / f"{name.removesuffix('.md')}.md" for name in names]
     pages += [root / f"{name}.py" for name in names]
     found = {*pages, *(path for pattern in SETTINGS for path in root.glob(pattern))}

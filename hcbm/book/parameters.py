@@ -4,12 +4,14 @@ import ast
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from hcbm.data.subsets import largest_size
 from hcbm.models.architectures import ARCHITECTURES
+from hcbm.models.base import Model
 from hcbm.models.pretrained import describe
 from hcbm.report.findings import TUNING_NOTES
 from hcbm.report.page import PAGE, shell
@@ -39,9 +41,10 @@ def read_parameters(
     """Check a chapter's parameters, and give those that are None the profile's value.
 
     ``defaults`` holds the chapter's own values, by profile. ``out`` and ``device`` take effect
-    here, for the rest of the chapter.
+    here, for the rest of the chapter. A name of the chapter's own is taken as it is, but for text
+    that reads as numbers, or as a list in square brackets.
     """
-    check_names(injected_names(), ["profile", *given])
+    _check_injected(["profile", *given])
     profile = one_of("profile", profile, PROFILES)
     usual = {"tuning": "defaults"} | PROFILES[profile] | dict((defaults or {}).get(profile, {}))
     values = {name: _read(name, value) for name, value in given.items()}
@@ -74,16 +77,24 @@ def check_names(names: Iterable[str], allowed: Collection[str]) -> None:
 
 
 def assigned_names(source: str) -> list[str]:
-    statements = [node for node in ast.parse(source).body if isinstance(node, ast.Assign)]
-    return [node.targets[0].id for node in statements if isinstance(node.targets[0], ast.Name)]
+    targets = [node.targets[0] for node in ast.parse(source).body if isinstance(node, ast.Assign)]
+    targets += [node.target for node in ast.parse(source).body if isinstance(node, ast.AnnAssign)]
+    return [target.id for target in targets if isinstance(target, ast.Name)]
 
 
-def injected_names() -> list[str]:
-    """What papermill has set, read from the cell that it adds. It lets unknown names through."""
-    cells = shell().user_ns.get("In", []) if shell() else []
-    injected = [cell for cell in cells if cell.startswith("# Parameters\n")]
-    names = assigned_names(injected[-1]) if injected else []
-    return [name for name in names if not name.startswith("PAPERMILL_")]
+def as_papermill_gives(name: str, value: Any) -> Any:
+    """Its command line turns text into numbers, and a chapter's own parameter may count on that."""
+    is_number = name not in _READERS and isinstance(typed(value), int | float | None)
+    return typed(value) if is_number else value
+
+
+def _check_injected(given: list[str]) -> None:
+    """Papermill lets unknown names through, in a cell that it adds after that of the parameters."""
+    cells = shell().user_ns.get("In", [])[1:] if shell() else []
+    for declared, injected in pairwise(cells):
+        if injected.startswith("# Parameters\n"):
+            names = [n for n in assigned_names(injected) if not n.startswith("PAPERMILL_")]
+            check_names(names, list(dict.fromkeys([*given, *assigned_names(declared)])))
 
 
 def _largest(per_class: int) -> int:
@@ -92,14 +103,19 @@ def _largest(per_class: int) -> int:
 
 
 def _read(name: str, value: Any) -> Any:
-    if name not in (
-        *_PATHS,
-        "load",
-        "runs",
-        "out",
-    ):  # such text may hold commas, or look like a number
+    if name not in _READERS:
+        return _own(value)
+    if name not in (*_PATHS, "load", "runs", "out"):  # these may hold commas, or look like numbers
         value = typed(value)
     return None if value is None else _READERS[name](name, value)
+
+
+def _own(value: Any) -> Any:
+    """A comma makes a list of numbers, but does not cut up a sentence."""
+    if not isinstance(value, str):
+        return value
+    is_prose = isinstance(read := typed(value), list) and any(isinstance(v, str) for v in read)
+    return value if is_prose and not value.startswith("[") else read
 
 
 def _sizes(name: str, value: Any) -> list[int]:
@@ -111,10 +127,9 @@ def _sizes_or_all(name: str, value: Any) -> list[int | str]:
     return [*(_sizes(name, numbers) if numbers else []), *["all"] * ("all" in listed(name, value))]
 
 
-def _models(name: str, value: Any) -> list[str]:
-    return list(
-        dict.fromkeys(one_of(f"Each of {name}", m, ARCHITECTURES) for m in listed(name, value))
-    )
+def _models(name: str, value: Any) -> list[str | type[Model]]:
+    known = partial(one_of, f"Each of {name}", allowed=ARCHITECTURES)
+    return [m if isinstance(m, type) else known(m) for m in dict.fromkeys(listed(name, value))]
 
 
 def _trials(name: str, value: Any) -> int:

@@ -29,7 +29,8 @@ def book(args: Namespace) -> None:
     from hcbm.book.build import build
 
     parameters = dict(args.parameters)
-    print(build(parameters.pop("profile", args.profile), parameters, args.out, args.source))
+    profile = parameters.pop("profile", args.profile)
+    print(build(profile, parameters, args.out, args.source, args.only))
 
 
 def shapes(args: Namespace) -> None:

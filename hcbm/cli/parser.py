@@ -30,6 +30,7 @@ def make_parser() -> Parser:
         "-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"),
         help="a parameter, for every chapter that takes it",
     )  # fmt: skip
+    book.add_argument("--only", metavar="NAME", help="build one chapter, notebooks/NAME.py")
     book.add_argument("--out", type=Path, default=Path("_build"), help="by default _build")
     book.add_argument("--source", type=Path, help="a folder with _toc.yml, book/ and notebooks/")
 

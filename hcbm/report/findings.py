@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from hcbm.analysis.intervals import t_interval
 from hcbm.analysis.summaries import best_on_validation, paired_difference
 from hcbm.report.page import bullets, show_table
+from hcbm.report.paper import tabulate
 from hcbm.report.style import label, name
 from hcbm.store.tables import Results, recorded
 from hcbm.support.text import plain
@@ -115,14 +116,11 @@ def score_table(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame
 
 
 def accuracy_table(table: pd.DataFrame, column: str = "size") -> pd.DataFrame:
-    """Models by the values of a column. A cell says how many of its runs diverged, if any did."""
-    rows: dict[object, dict[str, str]] = {}
-    for (model, value), runs in table.groupby(["model", column], sort=False):
-        title = "All images" if value == "all" else f"Size {value}" if column == "size" else value
-        lost = len(runs) - len(completed(runs))
-        cell = estimate(runs["accuracy"]) + (f" ({lost} diverged)" if lost else "")
-        rows.setdefault(model, {"Model": label(model)})[str(title)] = cell
-    return pd.DataFrame(list(rows.values())).fillna("")
+    """``tabulate``'s table as the book shows it: over seeds alone, and with titles."""
+    cells = tabulate(table, "accuracy", by=column, interval="seeds")
+    if column == "size":
+        cells = cells.rename(columns=lambda size: "All images" if size == "all" else f"Size {size}")
+    return cells.reset_index(names="Model")
 
 
 def comparison(
@@ -164,7 +162,7 @@ def changes(table: pd.DataFrame, column: str, before: str, after: str) -> list[s
     ]
 
 
-def tally(table: pd.DataFrame, models: Sequence[str], baseline: str) -> str:
+def tally(table: pd.DataFrame, models: Sequence[str], baseline: str, who: str = "hybrids") -> str:
     """How many of the comparisons with a baseline, over all sizes, are clear either way."""
     sets = [rows for _, rows in table.groupby("classes")] if "classes" in table else [table]
     differences = pd.concat(
@@ -176,7 +174,7 @@ def tally(table: pd.DataFrame, models: Sequence[str], baseline: str) -> str:
         return f"One seed gives no intervals, so no comparison with {name(baseline)} is settled."
     ahead, behind = (differences["low"] > 0).sum(), (differences["high"] < 0).sum()
     return (
-        f"Against {name(baseline)}, the hybrids have the higher mean in "
+        f"Against {name(baseline)}, the {who} have the higher mean in "
         f"{(differences['mean'] > 0).sum()} of {len(differences)} comparisons. The 95% interval "
         f"puts them ahead in {ahead} and behind in {behind}, and includes zero in "
         f"{len(differences) - ahead - behind}."

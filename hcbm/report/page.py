@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib import pyplot
 from matplotlib.figure import Figure
 
+from hcbm.report.style import save, use_style
 from hcbm.store.tables import Results
 from hcbm.support.files import write_bytes
 from hcbm.support.outputs import check_output
@@ -33,10 +35,12 @@ class Page:
 
     def begin(self, chapter: str, profile: str, out: Path | None) -> None:
         """Start a chapter, unless ``out`` holds someone else's file under one of its names."""
-        for suffix, kind in (("csv", "chapter table"), ("png", "chapter figure")):
+        kinds = {"csv": "chapter table", "png": "chapter figure", "pdf": "chapter figure"}
+        for suffix, kind in kinds.items():
             for path in out.glob(f"{chapter}-*.{suffix}") if out else ():
                 check_output(path, kind)
         self.chapter, self.profile, self.out = chapter, profile, out
+        use_style()
 
     def file(self, folder: Path, title: str, suffix: str) -> Path:
         return folder / f"{self.chapter}-{re.sub('[^a-z0-9_]+', '-', title.lower())}{suffix}"
@@ -105,15 +109,20 @@ def show_source(*definitions: Callable[..., Any]) -> None:
 
 
 def show_figure(figure: Figure, title: str, caption: str, origin: Origin = None) -> None:
-    picture = io.BytesIO()
+    """Show it with its caption. With ``out``, or in a script, save it as a PNG and a PDF."""
+    pyplot.close(figure)  # or a notebook would show one of pyplot's again
+    picture, vector = io.BytesIO(), io.BytesIO()
     figure.savefig(picture, format="png", dpi=160, bbox_inches="tight", facecolor="white")
     text = f"**{plain(title)}.** {caption} {_note(origin)}"
     if PAGE.out or not PAGE.rich:
         write_bytes(file := PAGE.file(PAGE.out or FIGURES, title, ".png"), picture.getvalue())
+        mark = {"Creator": "hcbm", "CreationDate": None}  # what ``check_output`` knows it by
+        save(figure, vector, format="pdf", dpi=300, bbox_inches="tight", metadata=mark)
+        write_bytes(file.with_suffix(".pdf"), vector.getvalue())
     if PAGE.rich:
         image = {"image/png": base64.b64encode(picture.getvalue()).decode(), "text/plain": title}
         PAGE.show(image, {"image/png": {"width": round(figure.get_figwidth() * 96), "alt": title}})
-    say(text if PAGE.rich else f"{text}\nSaved as {file}")
+    say(text if PAGE.rich else f"{text}\nSaved as {file}, and as a PDF")
 
 
 def save_tables(**tables: pd.DataFrame) -> None:

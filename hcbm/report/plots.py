@@ -9,14 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from hcbm.analysis.intervals import t_interval
-from hcbm.analysis.summaries import paired_difference, summarise
+from hcbm.analysis.summaries import paired_difference
 from hcbm.report.findings import curves
+from hcbm.report.paper import draw
 from hcbm.report.style import MUTED, canvas, label, look, shifts, with_legend
 
-X_LABELS = {
-    "size": "Training and validation images per class",
-    "signal": "s, how closely the concepts follow the class",
-}
 ORDERS = {
     "random": "Random",
     "uncertain": "Least certain first",
@@ -27,49 +24,24 @@ ACCURACY_LABEL = "Test accuracy (%)"
 CEILING_LABEL = "Bayes ceiling of the concepts"
 
 
-def accuracy_by_size(
-    tables: Mapping[str, pd.DataFrame],
-    ceiling: float | None = None,
-    shared_scale: bool = False,
-    by: str = "size",
-) -> Figure:
-    """A panel for each titled table. ``by="signal"`` puts s in the size's place."""
-    figure, axes = canvas(7.6, 3.7, 1, len(tables), squeeze=False, sharey=shared_scale)
-    for ax, (title, table) in zip(axes[0], tables.items(), strict=True):
-        models = table.assign(size=table[by]).groupby("model", sort=False)
-        _lines(
-            ax,
-            {
-                model: summarise(runs, "accuracy", "size", interval="seeds")
-                for model, runs in models
-            },
-        )
-        ax.set(title=title)
-        if ceiling is not None:
-            ax.axhline(100 * ceiling, color=MUTED, ls=":", label=CEILING_LABEL)
-    for ax in axes[0]:
-        bottom, top = ax.get_ylim()
-        ax.set_ylim(max(bottom, 0), min(top, 100.5))
-    return _labelled(figure, by, ACCURACY_LABEL)
-
-
 def advantage_by_size(
     tables: Mapping[str, pd.DataFrame], models: Sequence[str], baseline: str, by: str = "size"
 ) -> Figure:
-    """Like ``accuracy_by_size``, but less a baseline's accuracy at the same seed."""
+    """For each titled table, each model's accuracy less a baseline's at the same seed."""
     figure, axes = canvas(7.6, 3.4, 1, len(tables), squeeze=False, sharey=True)
     for ax, (title, table) in zip(axes[0], tables.items(), strict=True):
         ax.axhline(0, color=look(baseline).colour, lw=1, label=label(baseline))
         table = table.assign(size=table[by])
-        _lines(
-            ax,
-            {
-                m: paired_difference(table, m, baseline, "accuracy", interval="seeds")
-                for m in models
-            },
+        gaps = pd.concat(
+            paired_difference(table, model, baseline, "accuracy", interval="seeds").assign(
+                model=model, line=label(model)
+            )
+            for model in models
         )
+        draw(ax, gaps.rename(columns={"size": by}), by)
         ax.set(title=title)
-    return _labelled(figure, by, "Difference in test accuracy (points)")
+    axes[0, 0].set(ylabel="Difference in test accuracy (points)")
+    return with_legend(figure)
 
 
 def accuracy_by_run(
@@ -162,25 +134,3 @@ def interval_rows(ax: Axes, table: pd.DataFrame, row: str, column: str, scale: f
         ax.errorbar(mean, rows, xerr=(high - low) / 2, fmt=marker, ms=5, color=colour, label=title)
     ax.set_yticks(range(len(labels)), labels)
     ax.set(ylim=(len(labels) - 0.5, -0.5))
-
-
-def _labelled(figure: Figure, by: str, y_label: str) -> Figure:
-    figure.axes[0].set(ylabel=y_label)
-    figure.supxlabel(X_LABELS[by], fontsize="medium")
-    return with_legend(figure)
-
-
-def _lines(ax: Axes, summaries: Mapping[object, pd.DataFrame]) -> None:
-    sizes = list(dict.fromkeys(size for summary in summaries.values() for size in summary["size"]))
-    numbers = [size for size in sizes if size != "all"] or [1]
-    gap = float(np.diff([0, *sorted(numbers)]).min())
-    places = {size: max(numbers) + gap if size == "all" else size for size in sizes}
-    step = 0.012 if max(numbers) > 1 else 0.003  # curves over s are steep, so a shift would mislead
-    spread = step * max(gap, max(places.values()) - min(places.values()))
-    for (model, rows), shift in zip(summaries.items(), shifts(len(summaries), spread), strict=True):
-        title, colour, marker = look(model)
-        x, half = rows["size"].map(places) + shift, 50 * (rows["high"] - rows["low"])
-        y = 100 * rows["mean"]
-        ax.errorbar(x, y, half, color=colour, marker=marker, ms=4, elinewidth=0.8, label=title)
-    ax.set_xticks(list(places.values()), [str(size) for size in places])
-    ax.set(xlim=(min(places.values()) - gap / 2, max(places.values()) + gap / 2))

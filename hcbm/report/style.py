@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import matplotlib
 import pandas as pd
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from hcbm.models.architectures import ARCHITECTURES
@@ -94,8 +95,8 @@ def panels(table: pd.DataFrame, column: str = "data", title: str = "{}") -> dict
     return {title.format(brief(value)): rows for value, rows in groups.items()}
 
 
-def canvas(width: float, height: float, rows: int = 1, columns: int = 1, **shared: Any) -> Any:
-    """A figure and its axes. It is not pyplot's, so nothing shows until it is asked to."""
+def use_style() -> None:
+    """The book's look, for every figure from now on."""
     style: Any = {
         "font.size": 9.5,
         "axes.titlesize": 10,
@@ -105,8 +106,21 @@ def canvas(width: float, height: float, rows: int = 1, columns: int = 1, **share
     style |= {"axes.grid": True, "axes.axisbelow": True, "grid.color": "#E8E8E8"}
     style |= {"axes.edgecolor": ".8", "xtick.bottom": False, "ytick.left": False}
     matplotlib.rcParams.update(style | {"axes.spines.top": False, "axes.spines.right": False})
+
+
+def canvas(width: float, height: float, rows: int = 1, columns: int = 1, **shared: Any) -> Any:
+    """A figure and its axes. It is not pyplot's, so nothing shows until it is asked to."""
+    use_style()
     figure = Figure((width, height), layout="constrained")
     return figure, figure.subplots(rows, columns, **shared)
+
+
+def save(figure: Figure, fname: Any, **options: Any) -> None:
+    """``savefig`` with TrueType fonts. Many publishers refuse Matplotlib's usual Type 3."""
+    fonts: Any = {"pdf.fonttype": 42, "ps.fonttype": 42}
+    # PdfPages embeds its fonts when it closes, so its pages must keep to the global setting.
+    with matplotlib.rc_context({} if isinstance(fname, PdfPages) else fonts):
+        Figure.savefig(figure, fname, **options)
 
 
 def shifts(count: int, step: float) -> list[float]:

@@ -17,7 +17,7 @@ MARKS = {
     "recorded table": rb"\A(?=(.*,)?hardware[,\r\n])(.*,)?commit[,\r\n]",
     "recorded description": rb'\A\{\s*"format": \d+,[\s\S]*"data":',
     "chapter table": rb"\A((.*,)?key[,\r\n]|claim,source,verdict,|class,thick outline,|\s*\Z)",
-    "chapter figure": rb"tEXtSoftware\x00Matplotlib",
+    "chapter figure": rb"tEXtSoftware\x00Matplotlib|/Creator \(hcbm\)",
     "audit": rb"\A<!doctype html>\n(.*\n){3}<title>Audit of concept models",
     "ONNX model": rb"\n\x04hcbm\x12",
 }

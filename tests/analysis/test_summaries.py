@@ -38,7 +38,8 @@ def test_a_diverged_run_is_counted_and_announced():
         summary = hcbm.summarise(table)
     assert summary.loc[0, ["mean", "runs", "diverged"]].tolist() == [0.6, 2, 1]
     assert "diverged: 1" in findings.comparison(table, "standard", "cbm")
-    assert "(1 diverged)" in findings.accuracy_table(table).iloc[0, 1]
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        assert "(1 diverged)" in hcbm.tabulate(table).iloc[0, 0]
 
 
 def test_overlapping_sweeps_count_each_run_once_and_a_misspelt_column_is_refused():

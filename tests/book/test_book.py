@@ -87,6 +87,7 @@ def test_the_wheel_builds_the_smoke_book_in_an_empty_folder(tmp_path):
         page = page.replace('src="../_images/wbcatt.png"', "")  # a photograph, not a result
         figures = page.count('src="../_images/')
         assert len(list(empty.glob(f"kept/{script.stem}-*.png"))) == figures
+        assert len(list(empty.glob(f"kept/{script.stem}-*.pdf"))) == figures
         captions = re.findall(r'src="../_images/.*?<p>(.*?)</p>', page, re.DOTALL)
         assert len(captions) == figures
         alts = re.findall(r'<img alt="([^"]*)" src="../_images/', page)
@@ -226,6 +227,35 @@ def test_another_projects_site_is_refused_and_the_first_releases_is_not(source, 
     write(site, {"_downloads/0123/hcbm-0.1.0-py3-none-any.whl": ""})
     build("smoke", {}, tmp_path, source)
     assert [(site / name).read_text() for name in ("book/index.md", "CNAME")] == ["# Tiny", "mine"]
+
+
+def test_one_chapter_is_built_beside_the_whole_book(source, tmp_path, quick):
+    before = contents(site := build("smoke", {}, tmp_path / "out", source).parent)
+    own = TINY_CHAPTER.replace('"quick"', '"quick"\nnoise: float = 0.1\ntitle = ""')
+    write(source, {"notebooks/new.py": own})
+    page = build("smoke", {"noise": "0.3", "title": "a, b"}, tmp_path / "out", source, "new")
+    assert "'noise': 0.3, 'title': 'a, b'" in page.with_suffix(".ipynb").read_text("utf-8")
+    assert not page.with_name("tiny.ipynb").exists()
+    assert contents(site) == before
+    with pytest.raises(ValueError, match="Did you mean 'new'"):
+        build("smoke", {}, tmp_path / "out", source, "neww")
+
+
+@pytest.mark.slow
+def test_the_manuals_new_chapter_builds(tmp_path):
+    manual = (ROOT / "book" / "manual" / "recipes.md").read_text("utf-8")
+    script = re.search(r"^```py\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)[1]
+    cited = "\n# %% [markdown]\n# As {cite:t}`opsahl2024` in [the sweep](sweep.ipynb).\n"
+    book = {str(name): (ROOT / name).read_bytes() for name in book_sources(ROOT)}
+    for name, content in (book | {"notebooks/noise.py": (script + cited).encode()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    given = {"noise": "0.3", "out": str(tmp_path / "figures")}
+    page = build("smoke", given, tmp_path / "out", tmp_path, "noise").read_text("utf-8")
+    assert "30% of the concept labels" in page
+    assert page.count('src="../_images/') == 1
+    assert "Opsahl" in page
+    assert (tmp_path / "figures" / "noise-accuracy.pdf").exists()
 
 
 def test_two_builds_do_not_share_a_folder(source, tmp_path, quick, monkeypatch):

@@ -1,5 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
+import hcbm
+from hcbm.book import parameters
 from hcbm.book.parameters import read_parameters
 from hcbm.support.text import fenced, plain
 
@@ -42,6 +46,27 @@ def test_single_values_and_profiles():
 def test_bad_values_are_named(given, message):
     with pytest.raises(ValueError, match=message):
         read_parameters("x", "quick", **given)
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [("1e-3", 0.001), ("8,16", [8, 16]), ("[a, b]", ["a", "b"]), ("a, b", "a, b"), (None, 7)],
+)
+def test_a_chapters_own_parameter_is_read(given, read):
+    assert read_parameters("x", "quick", {"quick": {"mine": 7}}, mine=given).mine == read
+
+
+def test_papermill_may_set_any_name_in_the_cell_of_parameters(monkeypatch):
+    cells = ["", "# Parameters\nnoise: float = 0.1", "# Parameters\nnoise = 0.3", "import hcbm"]
+    monkeypatch.setattr(parameters, "shell", lambda: SimpleNamespace(user_ns={"In": cells}))
+    read_parameters("x", "quick")
+    cells[2] = "# Parameters\nnoize = 0.3"
+    with pytest.raises(ValueError, match="Did you mean 'noise'"):
+        read_parameters("x", "quick")
+
+
+def test_models_may_be_classes():
+    assert read_parameters("x", "quick", models=["cbm", hcbm.SCM]).models == ["cbm", hcbm.SCM]
 
 
 def test_users_text_stays_text_on_a_page():

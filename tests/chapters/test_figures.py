@@ -33,9 +33,8 @@ def leads(table, *by):
 
 def test_the_sweep_draws_every_model_at_every_size(run_cell):
     cells = "tuned by the paper's rule\"", "advantage at full scale", "with every model at its best"
-    page = run_cell(
-        "sweep", *cells, recipes={}, gaps=pd.DataFrame(columns=["size", "mean", "low", "high"])
-    )
+    gaps = pd.DataFrame(columns=["size", "mean", "low", "high"])
+    page = run_cell("sweep", "figure.subplots(1, 3)", *cells, recipes={}, rivals=[], gaps=gaps)
     accuracy, advantage, at_best = page.figures.values()
     assert points(accuracy.axes) == means(rows("data_efficiency"), "classes", "size", "model")
     assert points(advantage.axes) == leads(rows("data_efficiency"), "classes", "size")
@@ -45,7 +44,8 @@ def test_the_sweep_draws_every_model_at_every_size(run_cell):
 
 @pytest.mark.slow
 def test_the_variations_draw_every_signal_and_set(run_cell):
-    cells = "Test accuracy against the signal", "advantage against the signal", "with five concepts"
+    cells = ["weakened =", "Test accuracy against the signal", "advantage against the signal"]
+    cells += ["five =", "with five concepts"]
     accuracy, advantage, five = run_cell("variations", *cells).figures.values()
     assert points(accuracy.axes) == means(rows("signal"), "size", "signal", "model")
     assert points(advantage.axes) == leads(rows("signal"), "size", "signal")
@@ -56,7 +56,7 @@ def test_the_birds_are_drawn_by_accuracy_though_their_classes_are_uneven(run_cel
     runs = rows("cub").query("model != 'oracle'")
     live = hcbm.recorded("cub")
     live.rows["score"], live.rows["balanced_accuracy"] = "balanced_accuracy", 0.0
-    cells = 'provenance(results, "cub")', "Hard bottleneck", "MPO on CUB"
+    cells = 'provenance(results, "cub")', "Hard bottleneck", "classes of CUB", "MPO on CUB"
     page = run_cell("cub", *cells, results=live, largest=runs.query("size == 'all'"))
     (soft, hard), curves = (figure.axes for figure in page.figures.values())
     assert points([soft]) == means(runs.query("bottleneck == 'soft'"), "size", "model")
