@@ -48,8 +48,7 @@ def image_term(sides: Sequence[pd.DataFrame], metric: str) -> Term | None:
         if len(found) == 1:
             return Term(found[0], source)
         first, second = found
-        one_set = pd.concat(sides).reindex(columns=["data"])["data"].nunique() < 2
-        if find is _from_size or not one_set or len(first.pulls) != len(second.pulls):
+        if find is _from_size or len(first.pulls) != len(second.pulls):
             # With no pairs, each side has its own luck.
             first = replace(first, pulls=np.pad(first.pulls, (0, len(found[1].pulls))))
             second = replace(second, pulls=np.pad(second.pulls, (len(found[0].pulls), 0)))

@@ -39,7 +39,7 @@ def summarise(
 
     The default ``metric`` is accuracy, balanced accuracy for uneven classes, or RMSE.
     """
-    metric, table = default_metric(table, metric), _each_row_once(table)
+    metric, table = _scored_by(table, metric), _each_row_once(table)
     keys = _columns(table, by) if by else _usual_keys(table)
     _refuse_pooling(table, keys)
     return _summary(table, table[metric], keys, metric, [table], interval)
@@ -59,9 +59,13 @@ def paired_difference(
     share their training images, so pairing removes the luck of the draw. Every run needs its pair.
     The test images are paired too, and ``interval`` is as for ``summarise``.
     """
-    metric, table = default_metric(table, metric), _each_row_once(table)
+    table = _each_row_once(table)
     sides = [_runs_of(table, given) for given in (first, second)]
+    both = pd.concat(sides)
+    metric = _scored_by(both, metric)
     by = ["data", "size"] if any(_varies(runs, "data") for runs in sides) else ["size"]
+    if "data" not in by and _varies(both, "data"):
+        raise ValueError(f"{first} and {second} were run on different data, so they have no pairs.")
     cell = [*by, "seed"]
     lone = pd.concat([runs.reindex(columns=cell) for runs in sides]).drop_duplicates(keep=False)
     if len(lone):
@@ -92,7 +96,9 @@ def _summary(
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     rows = []
     for names, group in table.groupby(keys, sort=False, dropna=False):
-        scored = group[(~diverged & values.notna())[group.index]]
+        finished = group[~diverged[group.index]]
+        scored = finished[values[finished.index].notna()]
+        _check_gaps(finished, scored, f"for {', '.join(map(str, names))} have {metric}")
         found, covers = _over_seeds(values[scored.index].astype(float), scored.get("seed")), "seeds"
         runs = [side.loc[scored.index] for side in sides]
         if interval == "all" and len(scored) and (term := image_term(runs, metric)):
@@ -100,6 +106,17 @@ def _summary(
             found = widened(term.estimate, found)
         rows.append((*names, *found, len(scored), diverged[group.index].sum(), covers))
     return pd.DataFrame(rows, columns=[*keys, *Interval._fields, "runs", "diverged", "interval"])
+
+
+def _check_gaps(finished: pd.DataFrame, scored: pd.DataFrame, what: str) -> None:
+    """A run with several rows may lack a score in some, as for a concept that has no region."""
+    if not 0 < len(scored) < len(finished):
+        return
+    message = f"Only {len(scored)} of the {len(finished)} finished rows {what}."
+    keys = finished.reindex(columns=["key"])["key"]
+    if not keys.drop(scored.index).isin(keys[scored.index].dropna()).all():
+        raise ValueError(f"{message} Fill in the others, or drop them.")
+    warnings.warn(f"{message} The others are left out of the mean.", RuntimeWarning, stacklevel=4)
 
 
 def _diverged(table: pd.DataFrame) -> "pd.Series[bool]":
@@ -141,6 +158,17 @@ def best_on_validation(
 def default_metric(table: pd.DataFrame, metric: str | None = None) -> str:
     usual = "rmse" if "rmse" in table else "balanced_accuracy" if _is_uneven(table) else "accuracy"
     return one_of("metric", metric or usual, list(table.columns))
+
+
+def _scored_by(table: pd.DataFrame, metric: str | None) -> str:
+    """A metric that nobody asked for must suit every finished row."""
+    chosen = default_metric(table, metric)
+    if metric is None and (lacking := (table[chosen].isna() & ~_diverged(table)).sum()):
+        raise ValueError(
+            f"{lacking} finished rows have no {chosen}, by which the others are judged. Give "
+            "metric=, or select the rows that belong together."
+        )
+    return chosen
 
 
 def _is_uneven(table: pd.DataFrame) -> bool:

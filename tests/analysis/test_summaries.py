@@ -119,7 +119,9 @@ def test_rows_with_one_seed_are_one_sample():
 def test_the_recorded_saliency_table_keeps_all_its_rows():
     rows = hcbm.recorded("saliency").rows
     means = rows.groupby("model", sort=False)["share"].mean()
-    assert hcbm.summarise(rows, "share")["mean"].tolist() == pytest.approx(means.tolist())
+    with pytest.warns(RuntimeWarning, match="finished rows for .* have share"):
+        found = hcbm.summarise(rows, "share")
+    assert found["mean"].tolist() == pytest.approx(means.tolist())
 
 
 def test_other_code_under_one_name_is_not_more_seeds():
@@ -187,3 +189,25 @@ def test_intervals_from_the_test_size_cover_a_known_truth():
     assert covered(hcbm.summarise(only_a, interval="seeds"), 0.8) < 0.7
     assert 0.92 <= covered(hcbm.summarise(only_a), 0.8) < 1
     assert 0.92 <= covered(hcbm.paired_difference(table, "a", "b"), 0.1) < 1
+
+
+def test_a_finished_row_is_never_dropped_for_lack_of_the_metric():
+    gaps = runs(cbm=[0.9, math.nan, math.nan], scm=[0.5] * 3).assign(status="complete")
+    with pytest.raises(ValueError, match="Only 1 of the 3 finished rows for cbm, 50 have accuracy"):
+        hcbm.summarise(gaps, "accuracy")
+    with pytest.raises(ValueError, match="Only 1 of the 3 finished rows"):
+        hcbm.paired_difference(gaps, "cbm", "scm", "accuracy")
+    uneven = runs(cbm=[0.9]).assign(balanced_accuracy=0.6, score="balanced_accuracy")
+    table = pd.concat([uneven, runs(mine=[0.8])])
+    with pytest.raises(ValueError, match=r"no balanced_accuracy.*Give metric="):
+        hcbm.summarise(table)
+    with pytest.raises(ValueError, match=r"no balanced_accuracy.*Give metric="):
+        hcbm.paired_difference(table, "cbm", "mine")
+    assert hcbm.summarise(table, "accuracy")["mean"].tolist() == [0.9, 0.8]
+    assert hcbm.summarise(table, "balanced_accuracy")["runs"].tolist() == [1, 0]
+
+
+def test_runs_on_different_data_are_not_pairs():
+    table = runs(cbm=[0.1, 0.2], scm=[0.3, 0.5]).assign(data=[*"aabb"])
+    with pytest.raises(ValueError, match="different data"):
+        hcbm.paired_difference(table, "cbm", "scm")
