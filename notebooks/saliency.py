@@ -431,4 +431,4 @@ else:
 # - When concepts follow the class, as CUB's do exactly, nothing in training asks a concept to look
 #   at its own part.
 #
-# The [next chapter](attack.ipynb) alters images to fool the model.
+# The [next chapter](shortcut.ipynb) asks whether concepts resist a misleading background.
