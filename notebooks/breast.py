@@ -130,8 +130,10 @@ bullets(
     f"The standard model is {beside_the_cbm('Standard')}. The hybrid CBM-Res is "
     f"{beside_the_cbm('CBM-Res')}.",
     f"**The radiologist's own descriptors are {beside_the_cbm('Oracle')}.**",
-    f"**The CBM detects {len(seen)} of {len(common)} concepts better than chance, and {len(own)} "
-    f"of those also within a class.** Another {len(concepts) - len(common)} are too rare to judge.",
+    f"**The CBM reads {len(seen)} of {len(common)} concepts better than chance, {len(own)} of them "
+    f"also within a class. For {(common['recall_high'] < 0.5).sum()} of the {len(common)}, it "
+    "names the concept on clearly under half of the scans that have it.** Another "
+    f"{len(concepts) - len(common)} are too rare to judge.",
 )
 titles = {"auc": "AUC", "sensitivity": "Malignant found", "specificity": "Benign cleared"}
 table = pd.DataFrame(
@@ -145,7 +147,8 @@ show_table(table, "Each scan is scored by a model that never saw it.", results)
 #
 # Malignant lesions are more often irregular. So a model that only guessed the class would still
 # seem to detect that shape. To tell the two apart, we compare only lesions of one class: an AUC of
-# 50% within a class means that the concept just echoes the class.
+# 50% within a class means that the concept just echoes the class. More than that may still come
+# from some other sign that goes with it.
 
 # %% tags=["remove-input"]
 ranked = common.sort_values("auc")
@@ -162,7 +165,7 @@ caption = (
     "With 95% intervals, in orange where they lie above chance. One in forty would by luck. In "
     "brackets is the number of scans that have the concept."
 )
-show_figure(figure, "How well the CBM detects each concept", caption, results)
+show_figure(figure, "How well the CBM ranks each concept", caption, results)
 
 # %% [markdown]
 # ## The report, in one command
@@ -185,7 +188,7 @@ show_figure(figure, "How well the CBM detects each concept", caption, results)
 #
 # - With a few hundred images, cross-validate, and read the interval before the score.
 # - Quote a sensitivity together with its false alarms. Any model can reach 90% by flagging enough.
-# - Before you offer a concept as a reason, check that it is detected within a class.
+# - Before you offer a concept as a reason, check its recall, and its AUC within a class.
 # - None of this is evidence for use on patients. The scans are from one collection, each has a
 #   lesion, and far more are malignant than in screening. Nothing was tuned, and the network saw
 #   the whole scan, not the lesion's outline, so other methods may do better. The oracle is a

@@ -27,7 +27,7 @@ def made_up(seed, test_seed=None):
 
     scores, images = {}, int(draw.choice([4, 777]))
     for name, kind in models["kind"].items():
-        shares, gaps = ["score", "guess"], ["gain", "behind", "ahead"]
+        shares, gaps = ["score"], ["gain", "behind", "ahead"]
         if not rmse:
             shares += [
                 "recall: ill",
@@ -44,16 +44,17 @@ def made_up(seed, test_seed=None):
         for measure in gaps:
             value, half = draw.normal(0.05, 0.1), draw.choice([0.01, 0.1])
             scores[name, measure] = value, value - half, value + half, images
+    scores |= {(name, "guess"): (0.5, 0.5, 0.5, images) for name in names}
     scores = pd.DataFrame(scores, ["value", "low", "high", "count"]).T.sort_index()
     concepts = pd.DataFrame({"labelled": images, "positives": draw.choice([3, images // 2], 5)})
-    for column in ("auc_low", "auc_within_class", "auc_within_class_low"):
+    for column in ("auc_low", "auc_within_class", "auc_within_class_low", "recall_high"):
         concepts[column] = draw.uniform(0.3, 0.8, 5)
     return Tables(models, scores, concepts, "rmse" if rmse else "balanced_accuracy")
 
 
 def test_every_point_has_an_interval_and_a_count_and_none_contradicts_another():
     met = Counter()
-    for seed in range(100):
+    for seed in range(200):
         tables = made_up(seed)
         said, (best, explained) = advise(tables), choose(tables.models)
         text = "\n".join(said)
@@ -67,10 +68,12 @@ def test_every_point_has_an_interval_and_a_count_and_none_contradicts_another():
             met[pattern] += bool(found)
             return set(found)
 
-        advised = named("(?:use|Start with) X")
+        advised = named("(?:use|[Ss]tart with) X")
         assert all(tables.get(model, "gain").low > 0 for model in advised)
+        if tables.metric != "rmse":
+            assert all(tables.get(model, "score").high >= 0.75 for model in advised)
         assert "O" not in advised
-        assert not advised & named("X is not shown to beat guessing")
+        assert not advised & named("X is too weak to recommend")
         assert not advised & named("X beats guessing, but its lead did not hold")
         if named("recommends no model"):
             assert not advised
@@ -95,11 +98,12 @@ def test_every_point_has_an_interval_and_a_count_and_none_contradicts_another():
 def test_a_rare_concept_is_not_judged_and_four_images_are_called_four():
     tables = made_up(0)
     concepts = {"labelled": 98, "positives": [3, 40, 40], "auc_low": [0.9, 0.49, 0.6]}
+    concepts["recall_high"] = [0.1, 0.9, 0.4]
     concepts |= {"auc_within_class": 0.7, "auc_within_class_low": [0.9, 0.6, 0.4]}
     tables.scores.loc[(choose(tables.models)[1], "faked")] = (*share_interval(4, 4), 4)
     text = " ".join(
         advise(Tables(tables.models, tables.scores, pd.DataFrame(concepts), "accuracy"))
     )
-    assert "detects 1 of 2 concepts" in text
-    assert "0 of those do within a class" in text
+    assert "reads 1 of 2 concepts better than chance, but usually fails to show 1 " in text
+    assert "for 0 of those it is so within a class" in text
     assert "4 of the 4 images tried, or 100% (40 to 100)" in text

@@ -99,9 +99,17 @@ def advise(tables: Tables) -> list[str]:
     return [text for text in said if text]
 
 
+def _weak(tables: Tables, model: str) -> bool:
+    """Whether it clearly keeps over half of guessing's errors, or of its squared error."""
+    score, guess = tables.get(model, "score"), tables.get(model, "guess").value
+    if tables.metric == "rmse":
+        return score.low**2 > guess**2 / 2
+    return 1 - score.high > (1 - guess) / 2
+
+
 def _recommends(tables: Tables, model: str, best: str) -> bool:
-    """No model is recommended unless the leader, and that model too, clearly beat guessing."""
-    return tables.get(best, "gain").low > 0 and tables.get(model, "gain").low > 0
+    """Only if the leader, and that model too, clearly beat guessing and are not weak."""
+    return all(tables.get(m, "gain").low > 0 and not _weak(tables, m) for m in (best, model))
 
 
 def _on_best(tables: Tables, best: str) -> str:
@@ -116,7 +124,10 @@ def _on_best(tables: Tables, best: str) -> str:
         f"{tables.get(best, 'gain').images:,} is {tables.gap(best, 'gain')}."
     )
     if not _recommends(tables, best, best):
-        return f"**This audit recommends no model.** {facts}"
+        why = "does not clearly beat guessing"
+        if tables.get(best, "gain").low > 0:
+            why = "beats guessing, but keeps over half of its error"
+        return f"**This audit recommends no model: the leader {why}.** {facts}"
     if ahead := [model for model in rivals if tables.get(model, "behind").high < 0]:
         model = min(ahead, key=lambda model: tables.get(model, "behind").value)
         return (
@@ -171,10 +182,10 @@ def _on_cbm(tables: Tables, best: str, model: str) -> str:
     )
     opening = "If the prediction must follow from the concepts,"
     if _recommends(tables, model, best):
-        return f"**{opening} use {name(model)}.** {facts}"
+        return f"**{opening} start with {name(model)}.** {facts}"
     if _recommends(tables, best, best):
-        return f"**{opening} {name(model)} is not shown to beat guessing.** {facts}"
-    return f"The next points are about {name(model)}: {tables.result(model)}."
+        return f"**{opening} {name(model)} is too weak to recommend.** {facts}"
+    return f"Among the CBMs, {name(model)} led on validation images, and {tables.result(model)}."
 
 
 def _on_short_list(tables: Tables, best: str) -> str:
@@ -208,19 +219,25 @@ def _on_concepts(tables: Tables, model: str) -> str:
     if concepts.empty:
         return f"**No concept can be judged,** since under {FEW} of the {images:,} images differ."
     seen = concepts[concepts["auc_low"] > 0.5]
-    text = (
-        f"**{who} detects {len(seen)} of {len(concepts)} concepts better than chance.** On up to "
-        f"{images:,} images, so many have the whole interval of their AUC above 0.5"
-    )
+    verdict = f"{who} reads {len(seen)} of {len(concepts)} concepts better than chance"
+    facts = [
+        f"For {len(seen)}, the whole interval of the AUC on up to {images:,} images is above 50%"
+    ]
     if len(seen) and seen["auc_within_class"].notna().any():
         own = (seen["auc_within_class_low"] > 0.5).sum()
-        text += f", and {own} of those do within a class too, so do not just echo the class"
+        facts.append(f"for {own} of those it is so within a class too")
+    if missed := (concepts["recall_high"] < 0.5).sum():
+        verdict += f", but usually fails to show {missed} of the {len(concepts)} when present"
+        facts.append(f"for {missed}, that of the recall is below 50%")
     if rare:
-        text += f"; {rare} more have under {FEW} images with or without them, and are not judged"
-    if not tables.has(model, "spoilt"):
-        return f"{text}."
-    spoilt = tables.get(model, "spoilt")
-    return f"{text}. Of its {spoilt.images:,} explanations, {spoilt} have a wrong attribute."
+        facts.append(f"{rare} more have under {FEW} images with or without them, too few to judge")
+    text = f"**{verdict}.** {'; '.join(facts)}."
+    if tables.has(model, "spoilt"):
+        spoilt = tables.get(model, "spoilt")
+        text += (
+            f" Of its {spoilt.images:,} explanations, {spoilt} differ from the labels somewhere."
+        )
+    return text
 
 
 def _on_oracle(tables: Tables, model: str) -> str:
@@ -249,8 +266,9 @@ def _on_reliance(tables: Tables, model: str) -> str:
     if gain.low > 0 or gain.high < 0:
         effect = "helps" if gain.low > 0 else "harms"
     text = (
-        f"**Correcting every concept {effect} {name(model)}.** Its {TITLES[tables.metric]} on "
-        f"{gain.images:,} images becomes {tables.score(model, 'corrected')}, a gain of "
+        f"**Correcting every concept {effect} {name(model)}.** Given the labels, its "
+        f"{TITLES[tables.metric]} on {gain.images:,} images becomes "
+        f"{tables.score(model, 'corrected')}, a gain of "
         f"{tables.gap(model, 'mended')}."
     )
     if tables.has(model, "sis") and not tables.has(model, "certified"):

@@ -18,13 +18,13 @@ from hcbm.support.files import write_bytes
 from hcbm.support.outputs import Place, check_output
 
 STYLE = """
-body { font: 17px/1.55 system-ui, sans-serif; color: #222; max-width: 54rem; margin: 2rem auto;
+body { font: 17px/1.55 system-ui, sans-serif; color: #222; max-width: 58rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: break-word; }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd; }
 li { margin: 0.5rem 0; }
 img { display: block; max-width: 100%; margin: 1.5rem auto 0; }
 img + p { font-size: 0.88em; color: #555; }
-table { display: block; overflow-x: auto; border-collapse: collapse; font-size: 0.88em; }
+table { display: block; overflow-x: auto; border-collapse: collapse; font-size: 0.78em; }
 th, td { padding: 0.3rem 0.5rem; border-bottom: 1px solid #ddd; text-align: left; }
 td { white-space: nowrap; }
 pre { background: #f5f5f5; padding: 0.8rem; white-space: pre-wrap; font-size: 0.8em; }

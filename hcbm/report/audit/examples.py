@@ -36,9 +36,10 @@ def show_examples(audit: Audit) -> None:
             examples(audit.results[model]),
             "Some of the scored images",
             f"As {name(model)} sees them. Above are right answers, and below its worst or most "
-            "confident mistakes, from each class in turn. Under each are the attributes that it "
-            "shows, the weightiest first. A cross marks one that differs from the label. So few "
-            "images prove nothing.",
+            "confident mistakes, from each class in turn. A percentage is the answer's "
+            "probability, which a threshold or balanced training can leave under half. Under each "
+            "image are the attributes shown, the weightiest first; a cross marks one that differs "
+            "from the label. They need not be the model's reasons, and so few prove nothing.",
         )
         run, part, *_ = audit.results[explained].parts[0]
         columns = measures.varied_concepts(run.schema).values()
@@ -46,8 +47,9 @@ def show_examples(audit: Audit) -> None:
         show_figure(
             maps.by_concept(shown, explained),
             "Saliency maps",
-            f"For {name(explained)}, and up to four attributes. Brighter pixels matter more. "
-            f"IG is Integrated Gradients. {maps.choice_note(*shown)}",
+            f"For {name(explained)}, and up to four attributes. Brighter pixels matter more to "
+            "the model, which does not mean that the concept is there. IG is Integrated "
+            f"Gradients. {maps.choice_note(*shown)}",
         )
     say("## The data and the recipes\n\nCheck that the data was understood as you meant it.")
     show_text(describe(data))

@@ -106,8 +106,9 @@ def calibration(found: Evaluation) -> Figure:
     figure, ax = _unit_square()
     for each in np.unique(bins):
         x, y = said[bins == each].mean(), share(true, bins == each, found.groups).interval()
-        ax.plot([x, x], [y.low, y.high], color=INK)
-        ax.plot(x, y.mean, "o", color=INK)
+        colour = INK if y.low <= x <= y.high else ACCENT
+        ax.plot([x, x], [y.low, y.high], color=colour)
+        ax.plot(x, y.mean, "o", color=colour)
     ax.set(xlabel=f"Probability given to {what}", ylabel="How often it was so")
     return figure
 

@@ -92,7 +92,7 @@ class Audit:
                 )
         say(
             f"{design} **A range in brackets is a 95% interval:** the truth may well lie anywhere "
-            "in it. The terms are explained under *Predictions*."
+            "in it. The models and terms are explained under *Predictions*."
         )
         say("## Findings")
         bullets(*advice.advise(self.tables))
@@ -149,7 +149,7 @@ class Audit:
         if len(set(found.targets)) > 1:
             caption = (
                 f"{whose} Each point of the curve is one threshold. The dot is the model's own, "
-                "which was set without these images, and its bars are 95% intervals."
+                "which no run set on the images that it scores. Its bars are 95% intervals."
             )
             show_figure(figures.roc(found), "ROC curve", caption)
         if missing := [run.calibration.missing for run in found.runs if run.calibration.missing]:
@@ -157,8 +157,8 @@ class Audit:
         else:
             caption = (
                 f"{whose} The images are grouped by the probability that they were given. If it "
-                "can be taken at its word, the bars (95% intervals) cross the diagonal. Long bars "
-                "mean that there are too few images to tell."
+                "can be taken at its word, the bars (95% intervals) cross the diagonal. **An "
+                "orange bar does not, so that probability misleads.** A long bar cannot tell."
             )
             show_figure(figures.calibration(found), "Calibration", caption)
 
@@ -168,7 +168,8 @@ class Audit:
             "precision are for the concepts as they are *shown* to a reader, each attribute at its "
             "likeliest value. A concept can have a fair AUC and still hardly ever be shown. "
             "**From the class** is the AUC of knowing only the true class. **Within a class** "
-            "compares images of one class, so 50% means that the concept only echoes the class."
+            "compares images of one class, so 50% means that the concept only echoes the class. "
+            "Above that, it may still be following some other sign that goes with it."
         )
         concepts, rows = self.tables.concepts, []
         titles = {"recall": "Recall", "precision": "Precision", "auc": "AUC"}
