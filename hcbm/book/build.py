@@ -154,7 +154,7 @@ def _copy(names: Iterable[Path], source: Path, target: Path) -> None:
 
 
 def _leave_only(chapter: str, staging: Path) -> None:
-    """Keep one page and what it cites. Its links to the other pages become plain text."""
+    """Keep one page and what it cites. Its links to the other pages then lead nowhere."""
     cited = [{"file": "book/bibliography"}] if (staging / "book/bibliography.md").exists() else []
     contents = {"format": "jb-book", "root": f"notebooks/{chapter}", "chapters": cited}
     config = yaml.safe_load((staging / "_config.yml").read_text("utf-8"))
