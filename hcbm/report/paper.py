@@ -108,7 +108,7 @@ def draw(ax: Axes, means: pd.DataFrame, by: str, scale: float = 100) -> None:
         _, colour, marker = look(model if line == label(model) else line)
         rows = rows.sort_values("x")
         arms = scale * rows[["low", "high"]].sub(rows["mean"], axis=0).abs().to_numpy().T
-        style = {"color": colour, "marker": marker, "ms": 4, "elinewidth": 0.8, "label": line}
+        style: Any = {"color": colour, "marker": marker, "ms": 4, "elinewidth": 0.8, "label": line}
         ax.errorbar(to_data(rows["x"] + shift), scale * rows["mean"], arms, **style)
     ax.set(xscale="log" if logarithmic else "linear", xlabel=TITLES.get(by, by))
     margin = max(gap / 2, step * len(lines) / 2)
@@ -161,8 +161,8 @@ def _legend_below(ax: Axes, lines: set[str]) -> None:
     ax.legend_ = None
     drop = ax.bbox.y0 - (ax.get_tightbbox() or ax.bbox).y0  # past the ticks and the label
     below = ax.transAxes + ScaledTranslation(0, -drop / ax.figure.dpi, ax.figure.dpi_scale_trans)
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
-    style = {"frameon": False, "fontsize": "small", "columnspacing": 0.8, "handlelength": 1.2}
+    place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
+    style: Any = {"frameon": False, "fontsize": "small", "columnspacing": 0.8, "handlelength": 1.2}
     style |= {"borderpad": 0, "borderaxespad": 0.4, "labelspacing": 0.3, "handletextpad": 0.4}
     for columns in range(len(texts), 0, -1):
         legend = ax.legend(handles, texts, ncols=columns, **place, **style)
