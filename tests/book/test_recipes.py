@@ -18,6 +18,7 @@ def test_the_recipes_run(tmp_path, monkeypatch):
     run = made["run"]
 
     assert made["table"]["key"].nunique() == 12
+    assert Path("accuracy.pdf").read_bytes().startswith(b"%PDF")
     logged = EventAccumulator("logs/cbm_res").Reload().Scalars("val_loss")
     assert [event.value for event in logged] == pytest.approx(run.history["val_loss"].tolist())
 

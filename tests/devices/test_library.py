@@ -272,7 +272,8 @@ def test_planned_attack(gpu, model, options):
 def test_a_short_list_trains_predicts_and_is_attacked(gpu, tmp_path):
     run = fit(IMAGES, "cbm_res", shortlist=0.2)
     Image.new("RGB", (40, 50)).save(tmp_path / "new.png")
-    assert hcbm.predict(run, tmp_path)["allowed"].all()
+    with pytest.warns(RuntimeWarning, match="No probability is shown"):  # too few to calibrate
+        assert hcbm.predict(run, tmp_path)["allowed"].all()
     assert len(hcbm.certify(run.model, IMAGES.test.images().cuda())) == 6
     assert hcbm.attack_run(run, IMAGES, 1, method="planned", steps=2).table["passes"].all()
 
