@@ -48,8 +48,8 @@ from .sources.tensors import from_tensors as from_tensors
 from .store.run import load_run as load_run
 from .store.tables import recorded as recorded
 from .support.version import __version__ as __version__
+from .sweeps.fit import fit as fit
 from .sweeps.search import tune as tune
 from .sweeps.sweep import SweepError as SweepError
-from .sweeps.sweep import fit as fit
 from .sweeps.sweep import sweep as sweep
 from .training.recipe import Recipe as Recipe

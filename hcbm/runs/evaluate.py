@@ -24,7 +24,7 @@ from hcbm.sources.tables.options import Trained
 from hcbm.store.run import Run, load_run
 from hcbm.support.machine import full_precision, pick_device
 from hcbm.support.progress import progress
-from hcbm.sweeps.sweep import fit
+from hcbm.sweeps.fit import fit
 from hcbm.training.problem import adapt
 from hcbm.training.recipe import AnyRecipe, as_recipe
 

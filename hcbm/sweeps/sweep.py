@@ -1,8 +1,6 @@
-"""Train one run, or every combination of recipes, sizes and seeds."""
+"""Train every combination of recipes, sizes and seeds."""
 
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import Any
 
@@ -16,8 +14,9 @@ from hcbm.data.schema import Schema
 from hcbm.store.run import Run
 from hcbm.store.saving import PlannedRun
 from hcbm.support.checks import listed, seed_list, whole
+from hcbm.sweeps.fit import warn_of_divergence
 from hcbm.sweeps.runner import ALL, Runner, Size
-from hcbm.training.recipe import AnyRecipe, Recipe, as_recipe, named_recipes
+from hcbm.training.recipe import AnyRecipe, Recipe, named_recipes
 
 
 class SweepError(RuntimeError):
@@ -34,47 +33,6 @@ def failed(failures: Mapping[str, BaseException], table: pd.DataFrame) -> SweepE
     )
     error.table, error.__cause__ = table, next(iter(failures.values()))
     return error
-
-
-def fit(
-    data: Dataset,
-    recipe: AnyRecipe,
-    size: int | None = None,
-    seed: int = 0,
-    *,
-    device: str | torch.device | None = None,
-    callback: Callable[[dict[str, float]], object] | None = None,
-) -> Run:
-    """Train a model and store it, or return the stored run if it has been trained before.
-
-    Args:
-        data: From ``concept_shapes``, ``graded_shapes``, ``load`` or ``from_tensors``.
-        recipe: A ``Recipe``, or a model's name or class for its defaults.
-        size: Training plus validation images a class (in all, for regression). None takes all.
-        seed: Picks the subset, the first weights, the order of the data and the dropout.
-        device: Where to train; by default a GPU when there is one.
-        callback: Is called after each epoch with its row of ``run.history``, as a dict. If the run
-            is already stored, it gets all the rows at once.
-    """
-    if not (callback is None or callable(callback)):
-        raise ValueError(f"callback must be a function, not {callback!r:.60}.")
-    told: list[Any] = []
-
-    def tell(row: Any) -> None:
-        told.append(row)
-        if callback is not None:
-            callback(row)
-
-    with Runner(data, device, workers=1, watch=tell) as runner:
-        plan = runner.plan(as_recipe(recipe), size, seed)
-        [(_, run)] = runner.run([plan])
-    if isinstance(run, BaseException):
-        raise run
-    assert isinstance(run, Run)
-    for row in run.history.to_dict("records")[len(told) :]:
-        tell(row)
-    _warn_of_divergence([plan] if run.status == "diverged" else [])
-    return run
 
 
 def sweep(
@@ -131,13 +89,14 @@ def sweep(
             failures[f"{plan} ({key})"] = outcome
         elif isinstance(outcome, Run):
             rows.append(_row(name, about, outcome))
-            diverged += [plan] * (outcome.status == "diverged")
+            if outcome.status == "diverged":
+                diverged.append(plan)
     table = pd.DataFrame(rows)
     last = [column for column in _DETAILS if column in table]
     table = table[[column for column in table if column not in last] + last]
     if failures:
         raise failed(failures, table)
-    _warn_of_divergence(diverged)
+    warn_of_divergence(diverged)
     return table
 
 
@@ -149,32 +108,19 @@ _DETAILS = (
 
 def _descriptions(named: list[tuple[str, Recipe]], runner: Runner) -> list[dict[str, Any]]:
     """The columns that tell each recipe apart. Different ones that read alike get numbers."""
-    data, kinds = runner.data, defaultdict[str, list[str]](list)
+    data = runner.data
+    shared = {"data": f"{data.name} #{runner.fingerprint[:6]}", "score": Schema.of(data).score}
     sizes = sizes_of(data.test.targets.numpy(), groups_of(data.test))
-    setups = [runner.plan(recipe, None, 0).key[:8] for _, recipe in named]
-    pairs = [(str(recipe), setup) for (_, recipe), setup in zip(named, setups, strict=True)]
-    for text, setup in dict.fromkeys(pairs):
-        kinds[text].append(setup)
-    return [
-        {
-            "recipe": text + f" #{kinds[text].index(setup) + 1}" * (len(kinds[text]) > 1),
-            "data": f"{data.name} #{runner.fingerprint[:6]}",
-            "score": Schema.of(data).score,
-            "setup": setup,
-            **sizes,
-        }
-        for text, setup in pairs
-    ]
+    pairs = [(str(recipe), runner.plan(recipe, None, 0).key[:8]) for _, recipe in named]
+    descriptions = []
+    for text, setup in pairs:
+        alike = list(dict.fromkeys(other for words, other in pairs if words == text))
+        number = f" #{alike.index(setup) + 1}" if len(alike) > 1 else ""
+        descriptions.append({"recipe": text + number, "setup": setup, **shared, **sizes})
+    return descriptions
 
 
 def _row(name: str, about: dict[str, Any], run: Run) -> dict[str, Any]:
     details = run.details | about | {"status": run.status, "key": run.key}
     row = {"model": name, "size": run.size or ALL, "seed": run.seed} | run.metrics
     return row | {column: details[column] for column in _DETAILS}
-
-
-def _warn_of_divergence(plans: list[PlannedRun]) -> None:
-    if plans:
-        names = "; ".join(map(str, plans))
-        message = f"Training diverged, so the metrics are NaN, for: {names}. Try a lower lr."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
