@@ -25,11 +25,9 @@ def sis(evidence: Evidence) -> float:
 def same_without_side(evidence: Evidence) -> Tensor:
     concept_model(evidence.model, "SIS", classes=True)
     test, sides = evidence.test, evidence.train.side
-    mean = (
-        None
-        if sides is None
-        else sides.mean(dim=0).expand(len(test.logits), *sides.shape[1:]).contiguous()
-    )
+    mean = None
+    if sides is not None:
+        mean = sides.mean(dim=0).expand(len(test.logits), *sides.shape[1:]).contiguous()
     own, without = (evidence.decide(test.logits, side).argmax(dim=1) for side in (test.side, mean))
     return own == without
 

@@ -54,14 +54,15 @@ def saliency(
     network = copy.deepcopy(model).eval().requires_grad_(False).to(where)
     width = max(1, PIXELS // images[0, 0].numel())
     size = width if method == "gradients" else max(1, width // steps)
+    targets = columns.long().expand(len(images))
+
+    def logits(batch: Tensor) -> Tensor:
+        return network(batch.to(where)).concepts.cpu()
+
     maps = []
     with seeded(whole("seed", seed, low=0)), threads_for(model):
-        for x, target in zip(
-            images.split(size), columns.long().expand(len(images)).split(size), strict=True
-        ):
-            signed = attribute(
-                lambda x: network(x.to(where)).concepts.cpu(), x, target, method, steps, width
-            )
+        for batch, target in zip(images.split(size), targets.split(size), strict=True):
+            signed = attribute(logits, batch, target, method, steps, width)
             maps.append(signed.detach().abs().sum(dim=1).float())
     return torch.cat(maps)
 

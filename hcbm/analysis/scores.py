@@ -70,10 +70,8 @@ def class_auc(logits: Array, targets: Array, groups: Array, folds: Array | int =
 def rmse(errors: Array, groups: Array) -> Estimate:
     """The root of the mean squared error. Errors that are NaN do not count."""
     known = ~np.isnan(errors)
-    squares, sizes = (
-        np.bincount(groups, np.where(known, errors, 0) ** 2),
-        np.bincount(groups, known),
-    )
+    squares = np.bincount(groups, np.where(known, errors, 0) ** 2)
+    sizes = np.bincount(groups, known)
     mean, pulls = _ratio(squares, sizes, sizes.sum())
     pulls = pulls / (2 * math.sqrt(mean) or 1)
     return Estimate(math.sqrt(mean), pulls, pulls.max(), int(known.sum()), "rmse")

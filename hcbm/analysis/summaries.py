@@ -195,10 +195,11 @@ def _each_row_once(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _usual_keys(table: pd.DataFrame) -> list[str]:
-    keys = ["data"] * _varies(table, "data") + [name for name in NAMES if name in table]
+    keys = ["data"] if _varies(table, "data") else []
+    keys += [name for name in NAMES if name in table]
     if not keys:
         raise ValueError(f"The table has none of the columns {', '.join(NAMES)}. Give by=.")
-    return keys + ["setup"] * _varies(table, "setup", keys)
+    return [*keys, "setup"] if _varies(table, "setup", keys) else keys
 
 
 def _varies(table: pd.DataFrame, column: str, within: Sequence[str] = ()) -> bool:

@@ -150,10 +150,8 @@ class Program:
         """Look for inputs at which the rival leads the label, by as much as it can."""
         w, units = self.hidden, len(self.hidden)
         spread = np.abs(w) @ (self.high - self.low) / 2
-        least, most = (
-            np.minimum(w @ self.centre - spread, 0),
-            np.maximum(w @ self.centre + spread, 0),
-        )
+        least = np.minimum(w @ self.centre - spread, 0)
+        most = np.maximum(w @ self.centre + spread, 0)
         one, zero, none = np.eye(units), np.zeros((units, units)), np.zeros(units)
         lead = np.r_[
             self.direct[rival] - self.direct[label], self.readout[rival] - self.readout[label], none

@@ -46,7 +46,7 @@ class Plan:
         definition, as_paper = _definition(compute, *arguments)
         step = _step(partial(compute, *arguments), labels | {"definition": definition})
         # A row of format 1 has no definition, and its defaults were the papers' settings.
-        fitting = [definition, *[None] * as_paper]
+        fitting = [definition, None] if as_paper else [definition]
         self.steps.append(replace(step, where={**step.where, "definition": fitting}))
 
     def sweep(

@@ -132,4 +132,4 @@ def _commit() -> str:
         return subprocess.check_output(["git", "-C", book_root(), *arguments], text=True).strip()
 
     edited = git("status", "--porcelain", "--untracked-files=all", "--", "*.py", "hcbm")
-    return git("rev-parse", "--short=10", "HEAD") + "+edits" * bool(edited)
+    return git("rev-parse", "--short=10", "HEAD") + ("+edits" if edited else "")

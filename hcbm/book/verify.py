@@ -3,9 +3,9 @@
 import math
 import os
 import random
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import pandas as pd
 
@@ -44,7 +44,8 @@ def verify(
     if not candidates:
         raise ValueError(f"No recorded row has {dict(where or {})}.")
     sample = random.Random(seed).sample(candidates, min(count, len(candidates)))
-    with _empty_store():
+    # An empty store, since otherwise the runs would be read back, and could not differ.
+    with TemporaryDirectory(prefix="hcbm-verify-") as home, patch.dict(os.environ, HCBM_HOME=home):
         compared = [_compare(table[step.rows_in(table)], step) for step in sample]
     result = pd.concat(compared, ignore_index=True)
     key_fits = result["same_key"] | (generated & ~result["same_hardware"])
@@ -53,7 +54,8 @@ def verify(
 
 def _compare(before: pd.DataFrame, step: Step) -> pd.DataFrame:
     """Each row, with whichever of its scores moved most."""
-    before, after = before.reset_index(drop=True), step.compute().round(6).reset_index(drop=True)
+    before = before.reset_index(drop=True)
+    after = step.compute().round(6).reset_index(drop=True)
     if len(after) != len(before):
         raise RuntimeError(f"{step.where} gave {len(after)} rows, and {len(before)} are recorded.")
     old, new = _scores(before), _scores(after)
@@ -82,18 +84,3 @@ def _scores(rows: pd.DataFrame) -> pd.DataFrame:
     if "attacked" in rows:
         scores["success"] = rows["success"] / rows["attacked"]
     return scores
-
-
-@contextmanager
-def _empty_store() -> Iterator[None]:
-    """Otherwise the runs would be read back, and could not differ."""
-    before = os.environ.get("HCBM_HOME")
-    with tempfile.TemporaryDirectory(prefix="hcbm-verify-") as folder:
-        os.environ["HCBM_HOME"] = folder
-        try:
-            yield
-        finally:
-            if before is None:
-                del os.environ["HCBM_HOME"]
-            else:
-                os.environ["HCBM_HOME"] = before

@@ -166,26 +166,27 @@ def _from_tiff(content: bytes) -> Picture:
                 return from_pillow(image)
         if not grey and page.photometric != PHOTOMETRIC.RGB:
             raise ValueError("its deep colours are neither grey nor RGB. Save it as RGB")
-        values = np.dstack(list(page.asarray(squeeze=False)[:, 0]))[
-            ..., : (1 if grey else 3) + alpha
-        ]
+        channels = (1 if grey else 3) + alpha
+        values = np.dstack(list(page.asarray(squeeze=False)[:, 0]))[..., :channels]
         if values.dtype.kind not in "uif":
             raise ValueError(f"its pixels are {values.dtype}, and not real numbers")
-        mark = REREAD * _once_misread(page, tiff.byteorder)
+        mark = REREAD if _once_misread(page, tiff.byteorder) else ""
         if page.extrasamples[:1] == (EXTRASAMPLE.ASSOCALPHA,):  # colours times their opacity
             opacity: Any = _numbers(values, alpha).opacity
             values[..., :-1] = values[..., :-1] / np.where(opacity > 0, opacity, 1)
         known, no_data = values, page.tags.valueof("GDAL_NODATA")
         if no_data is not None and values.dtype != np.uint8:
-            rounding = 1e-5 * (values.dtype.kind == "f")  # it is declared as text
+            rounding = 1e-5 if values.dtype.kind == "f" else 0  # it is declared as text
             blank = np.isclose(values.astype(float), float(no_data), rounding, 0, equal_nan=True)
             if blank.any():
-                known, values, mark = values[~blank], np.where(blank, np.nan, values), REREAD
+                known, values = values[~blank], np.where(blank, np.nan, values)
+                mark = REREAD
         if not np.isfinite(known).all():
             raise ValueError("it holds NaN or infinity, and does not declare that as no data")
         values = _upright(values, page.tags.valueof("Orientation"))
         inverted = page.photometric == PHOTOMETRIC.MINISWHITE
-        return _numbers(values, alpha, inverted=inverted, mark=INVERTED * inverted + mark)
+        mark = INVERTED + mark if inverted else mark
+        return _numbers(values, alpha, inverted=inverted, mark=mark)
 
 
 def _check_single(tiff: tifffile.TiffFile) -> None:

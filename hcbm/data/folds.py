@@ -43,13 +43,12 @@ def folds_of(data: Dataset, folds: int = 5, seed: int = 0) -> list[Dataset]:
                 f"The class {data.class_names[min(lacking)]!r} has too few images or groups to "
                 "leave some for training in every fold. Leave it out with classes=."
             )
-        train_split, val_split, test_split = (
-            pooled.take(torch.from_numpy(rows)) for rows in (train, val, test)
-        )
+        rows = {"train": train, "val": val, "test": test}
+        splits: Any = {split: pooled.take(torch.from_numpy(rows[split])) for split in rows}
         name = f"{data.name}, fold {fold + 1} of {folds}"
-        source = (data.source or {}) | {"fold": [fold, folds, seed]}
-        part = replace(data, train=train_split, val=val_split, test=test_split)
-        made.append(replace(part, name=name, source=None if is_fold(data.source) else source))
+        origin = (data.source or {}) | {"fold": [fold, folds, seed]}
+        source = None if is_fold(data.source) else origin
+        made.append(replace(data, **splits, name=name, source=source))
     return made
 
 

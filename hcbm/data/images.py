@@ -105,7 +105,8 @@ def find_images(folder: Path, every: bool = False) -> list[Path]:
             raise PermissionError(f"The folder '{place}' may hold images, and cannot be opened.")
         _, folders, files = next(os.walk(place), ("", [], []))
         visible = {place / name for name in files if name[0] != "."}
-        found += (named := {file for file in visible if IMAGE_SUFFIX.search(file.name)})
+        named = {file for file in visible if IMAGE_SUFFIX.search(file.name)}
+        found += named
         if every:  # but not an original that lies beside its converted copy
             stems = {file.stem for file in named}
             found += [
@@ -114,7 +115,8 @@ def find_images(folder: Path, every: bool = False) -> list[Path]:
         for inner in sorted(place / name for name in folders if name[0] != "."):
             # Links go last, so that a folder with two names is listed under its real one.
             (pending.append if inner.is_symlink() else pending.appendleft)(inner)
-        if (searched := searched + len(files)) > MAX_FILES_SEARCHED:
+        searched += len(files)
+        if searched > MAX_FILES_SEARCHED:
             raise ValueError(f"{str(folder)!r} has too many files to search for images.")
     return sorted(found)
 

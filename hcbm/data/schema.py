@@ -185,7 +185,8 @@ class Schema:
         low, high = mean - WIDEST * deviation, mean + WIDEST * deviation
         if self.concept_ranges is not None:
             low, high = self.concept_ranges[columns[0]]
-            room = (high - low) / 2 * (first.kind == "continuous")  # a new image may set a record
+            # A new image may set a record.
+            room = (high - low) / 2 if first.kind == "continuous" else 0.0
             low, high = low - room if low < 0 else max(0, low - room), high + room
         return Attribute(name, first.kind, columns, (), (low, high))
 

@@ -57,12 +57,10 @@ def draw_subset(data: Dataset, size: int | None, seed: int) -> Subset:
     rows = []
     for name, quota in zip(("train", "val"), quotas(size, data.train_share), strict=True):
         classes = _classes(data, data.splits[name]).numpy()
-        chosen = [
-            np.random.default_rng(stream(seed, name, int(label))).permutation(
-                np.flatnonzero(classes == label)
-            )[:quota]
-            for label in np.unique(classes)
-        ]
+        chosen = []
+        for label in np.unique(classes):
+            source = np.random.default_rng(stream(seed, name, int(label)))
+            chosen.append(source.permutation(np.flatnonzero(classes == label))[:quota])
         rows.append(torch.from_numpy(np.sort(np.concatenate(chosen))))
     return Subset(*rows)
 

@@ -125,7 +125,8 @@ def explain(
         each = model.schema.find(name, "A corrected attribute")
         labels[0, each.columns] = each.labels(word)
 
-    (pixels, inputs), usual = _as_input(model, image), run.usual
+    pixels, inputs = _as_input(model, image)
+    usual = run.usual
     with torch.no_grad(), threads_for(model):
         logits, side = model.encode(inputs)
         assert logits is not None

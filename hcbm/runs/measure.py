@@ -97,8 +97,9 @@ def leakage_scores(evidence: Evidence, pairs: bool = True) -> dict[str, float]:
     scores = {}
     if not evidence.model.schema.regression:
         scores = {"sis": sis(evidence), "ctl": ctl(predicted, test.concepts, test.targets, copies)}
-    pairs = pairs and predicted.shape[1] > 1
-    return scores | ({"icl": icl(predicted, test.concepts, copies)} if pairs else {})
+    if pairs and predicted.shape[1] > 1:
+        scores["icl"] = icl(predicted, test.concepts, copies)
+    return scores
 
 
 def attributions(run: Run, data: Dataset, *, true_concepts: bool = False) -> Tensor:
@@ -134,7 +135,8 @@ def as_stored(run: Run, data: Dataset, measure: str) -> Run:
         return fresh
     model, held = fresh.model, copy.deepcopy(held).cpu().float().eval()
     assert model.backbone is not None
-    stored, now, inputs = model.state_dict(), held.state_dict(), probe.made_up(model.backbone)
+    stored, now = model.state_dict(), held.state_dict()
+    inputs = probe.made_up(model.backbone)
     same = stored.keys() == now.keys() and all(torch.equal(stored[n], now[n]) for n in stored)
     if not (same and probe.gives(held, inputs, probe.outputs(model, inputs), probe.ON_PROBE)):
         raise ValueError(

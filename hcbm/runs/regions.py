@@ -180,10 +180,8 @@ def _sample(
     for row in torch.randperm(len(split), generator=source).tolist():
         if len(rows) < count and len(present := members[eligible[row, members]]):
             own = [framed_masks(model, r, row, present[:1])[0] for r in by_radius.values()]
-            usual, rivals = (
-                own[list(by_radius).index(1.0)],
-                framed_masks(model, regions, row, firsts),
-            )
+            usual = own[list(by_radius).index(1.0)]
+            rivals = framed_masks(model, regions, row, firsts)
             apart = rivals[2 * (rivals & usual).sum(dim=(1, 2)) < rivals.sum(dim=(1, 2))]
             apart = apart if rival else ~usual[None]
             if all(mask.any() for mask in own) and len(apart):

@@ -143,7 +143,8 @@ class Run:
             raise ValueError(f"The run {self.key} is only the first stage of others, with no head.")
         state = self._tensors(WEIGHTS)
         if issubclass(recipe.kind, Absent) or isinstance(recipe.backbone, AbsentBackbone):
-            own = [f"{f}={name}" + "(...)" * (f == "backbone") for f, name in self._own.items()]
+            forms = {"model": "model={}", "backbone": "backbone={}(...)"}
+            own = [forms[field].format(name) for field, name in self._own.items()]
             if details["kept_epoch"] == 0:
                 raise ValueError(f"The run {self.key} was adopted. Pass its modules to hcbm.adopt.")
             raise ValueError(

@@ -78,8 +78,10 @@ class _Worker:
     def __init__(self, folder: Path, variables: dict[str, str]) -> None:
         self._folder, self._variables = folder, variables
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed, self._starting, self._busy = False, threading.Lock(), threading.Lock()
-        self.output, self.deaths = deque[bytes](maxlen=30), 0
+        self._starting, self._busy = threading.Lock(), threading.Lock()
+        self._closed = False
+        self.output = deque[bytes](maxlen=30)
+        self.deaths = 0
 
     def train(self, message: tuple[str, bytes]) -> Outcome | None:
         """None if the process dies first."""

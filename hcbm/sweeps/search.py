@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,14 +79,14 @@ def tune(
     sampler, trials = _budget(spaces, sampler, trials)
     seed = whole("seed", seed, low=0)
 
-    with Runner(data, device, workers, scheduler, lockstep) as runner, _quiet_optuna():
+    with Runner(data, device, workers, scheduler, lockstep) as runner:
+        runner.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
         studies = []
         for each in spaces:
             base_key = runner.plan(each.base, size, seed).key
-            folder = (
-                home() / "searches" / digest([base_key, each.description(), sampler, bool(prune)])
-            )
-            studies.append(Study(each, sampler, prune, seed, folder))
+            key = digest([base_key, each.description(), sampler, bool(prune)])
+            studies.append(Study(each, sampler, prune, seed, home() / "searches" / key))
         width = ROUND if prune or sampler == "tpe" else trials  # a plain grid waits for nothing
         for start in range(0, trials, width):
             _run_round(runner, studies, range(start, min(start + width, trials)), size, seed)
@@ -181,13 +180,3 @@ def _table(studies: list[Study]) -> pd.DataFrame:
             results.append((loss, len(trial.losses), trial.status, trial.key))
     outcomes = pd.DataFrame(results, columns=["val_loss", "epochs_run", "status", "key"])
     return pd.DataFrame(settings).join(outcomes)
-
-
-@contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(level)

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 import hcbm
+from hcbm.data.checks import with_scale
 from hcbm.data.pixels import EACH_ITS_OWN
-from hcbm.data.scales import with_scale
 from hcbm.runs.origin import check_data, data_of
 from hcbm.store.migration import FORMAT
 from hcbm.support import memory

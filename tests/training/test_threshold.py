@@ -8,7 +8,7 @@ from PIL import Image
 
 import hcbm
 from hcbm.attacks.certify import head_layers
-from hcbm.attacks.plans import plan
+from hcbm.attacks.planned import plan
 from hcbm.attacks.success import Aim, leaders
 from hcbm.cli import main
 from hcbm.training.threshold import check_positives, choose_shift, reached_rates
