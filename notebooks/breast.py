@@ -34,6 +34,15 @@ settings = read_parameters(
     "breast", profile, breast=breast, backbone=backbone, device=device, out=out
 )
 
+# %% tags=["remove-input"]
+answer = hcbm.recorded("breast").rows.set_index(["model", "measure"])["value"]
+say(
+    f"**In our recorded experiment, a CBM that finds {answer['CBM', 'sensitivity']:.0%} of the "
+    f"malignant lesions also flags {1 - answer['CBM', 'specificity']:.0%} of the benign ones.** "
+    f"Given the radiologist's own reading of the signs, a model flags "
+    f"{1 - answer['Oracle', 'specificity']:.0%} and finds {answer['Oracle', 'sensitivity']:.0%}."
+)
+
 # %% [markdown]
 # ## The experiment
 #
@@ -93,7 +102,7 @@ else:
     results = five_folds.run(hcbm.load(settings.breast, **COLUMNS), backbone=settings.backbone)
 
 # %% [markdown]
-# ## The answer
+# ## The results
 
 # %% tags=["remove-input"]
 rows, scans = results.rows.set_index(["model", "measure"]), sum(results.data["images"])
@@ -123,13 +132,13 @@ say(
     "above a benign one."
 )
 bullets(
-    f"**The CBM has an AUC of {said('CBM')}.** With shuffled classes it has "
-    f"{said('Shuffled classes')}.",
+    f"**The CBM has an AUC of {said('CBM')}.** With shuffled classes, where the truth is 50%, it "
+    f"has {said('Shuffled classes')}, which shows how far luck can go.",
     f"Its threshold finds {said('CBM', 'sensitivity')} of the malignant lesions, and clears "
     f"{said('CBM', 'specificity')} of the benign ones.",
     f"The standard model is {beside_the_cbm('Standard')}. The hybrid CBM-Res is "
     f"{beside_the_cbm('CBM-Res')}.",
-    f"**The radiologist's own descriptors are {beside_the_cbm('Oracle')}.**",
+    f"**The oracle, with the radiologist's descriptors, is {beside_the_cbm('Oracle')}.**",
     f"**The CBM reads {len(seen)} of {len(common)} concepts better than chance, {len(own)} of them "
     f"also within a class. For {(common['recall_high'] < 0.5).sum()} of the {len(common)}, it "
     "names the concept on clearly under half of the scans that have it.** Another "

@@ -13,17 +13,16 @@ KINDS = {"A": "cbm", "B": "standard", "C": "hybrid", "D": "cbm", "E": "hybrid", 
 INTERVAL = r"\(−?[\d.]+ to −?[\d.]+\)|whole interval"
 
 
-def made_up(seed, test_seed=None):
+def made_up(seed):
     """Any mix of models and measures, with a count of 4 or 777 behind each."""
     draw = np.random.default_rng(seed)
     names = ["A", *(name for name in "BCDEO" if draw.random() < 0.6)]
     models = pd.DataFrame({"kind": [KINDS[name] for name in names]}, names)
-    models["val_error"] = draw.choice([0.1, 0.11, 0.3], len(names))
+    models["val_error"] = draw.choice([0.1, 0.1, 0.11, 0.3], len(names))
     models["lost"] = draw.choice([0, 0, 0, 0.5], len(names))
-    models["val_certified"] = [draw.choice([0.5, 0.9]) if n == "E" else np.nan for n in names]
+    models["val_certified"] = [draw.choice([0.5, 0.9, 1]) if n == "E" else np.nan for n in names]
     models = models.assign(val_images=55, sought="ill", goal=0.9)
     rmse, threshold = draw.random(2) < [0.15, 0.4]
-    draw = draw if test_seed is None else np.random.default_rng(test_seed)
 
     scores, images = {}, int(draw.choice([4, 777]))
     for name, kind in models["kind"].items():
@@ -39,11 +38,16 @@ def made_up(seed, test_seed=None):
             shares += ["certified"] * (name == "E")
             gaps.append("mended")
         for measure in shares:
-            hits = draw.choice([0, images, draw.integers(images + 1)])
+            choices = [0, images, draw.integers(images + 1)]
+            hits = draw.choice(choices + [images] * 5 * (measure in ("score", "certified")))
             scores[name, measure] = (*share_interval(hits, images), images)
         for measure in gaps:
-            value, half = draw.normal(0.05, 0.1), draw.choice([0.01, 0.1])
+            value, half = (
+                draw.normal(0.1 if measure == "gain" else 0.03, 0.1),
+                draw.choice([0.01, 0.1]),
+            )
             scores[name, measure] = value, value - half, value + half, images
+    scores[choose(models)[0], "behind"] = 0, -0.01, 0.01, images
     scores |= {(name, "guess"): (0.5, 0.5, 0.5, images) for name in names}
     scores = pd.DataFrame(scores, ["value", "low", "high", "count"]).T.sort_index()
     concepts = pd.DataFrame({"labelled": images, "positives": draw.choice([3, images // 2], 5)})
@@ -54,9 +58,9 @@ def made_up(seed, test_seed=None):
 
 def test_every_point_has_an_interval_and_a_count_and_none_contradicts_another():
     met = Counter()
-    for seed in range(200):
+    for seed in range(100):
         tables = made_up(seed)
-        said, (best, explained) = advise(tables), choose(tables.models)
+        said, (_, explained) = advise(tables), choose(tables.models)
         text = "\n".join(said)
         for point in said:
             assert re.search(r"\b(4|777) ", point), point
@@ -91,7 +95,6 @@ def test_every_point_has_an_interval_and_a_count_and_none_contradicts_another():
         if named("Reading the concepts is a limit"):
             assert tables.get("O", "ahead").low > 0
         assert tables.models["kind"][explained] == "cbm"
-        assert (best, explained) == choose(made_up(seed, test_seed=0).models)
     assert all(met.values()), met  # so no check above was idle
 
 

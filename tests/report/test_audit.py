@@ -256,6 +256,13 @@ def test_with_folds_no_scored_image_had_a_say_in_the_choice():
     assert "short list is left out" in trained.notes[-1]
 
 
+def test_an_attack_on_two_patients_images_is_worth_two():
+    scores = pd.DataFrame({("CBM", "score"): [1.0, 1, 1, 9]}, ["value", "low", "high", "count"]).T
+    attacked = pd.DataFrame([{"model": "CBM", "attacked": 30, "after_rounding": 30, "groups": 2}])
+    tables = measures.with_attacks(advice.Tables(None, scores, None, "accuracy"), attacked)
+    assert tables.get("CBM", "faked") == pytest.approx((1, 0.025**0.5, 1, 30))
+
+
 def test_a_field_that_tells_the_models_apart_is_refused(shapes):
     with pytest.raises(ValueError, match="sets regime itself"):
         hcbm.audit(shapes, regime="sequential")

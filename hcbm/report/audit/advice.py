@@ -112,6 +112,11 @@ def _recommends(tables: Tables, model: str, best: str) -> bool:
     return all(tables.get(m, "gain").low > 0 and not _weak(tables, m) for m in (best, model))
 
 
+def _ahead_of_best(tables: Tables) -> list[str]:
+    models = tables.models.index[tables.models["kind"] != "oracle"]
+    return [model for model in models if tables.get(model, "behind").high < 0]
+
+
 def _on_best(tables: Tables, best: str) -> str:
     rivals = tables.models.index[tables.models["kind"] != "oracle"].drop(best)
     guess = tables.score(best, "guess").partition(" ")[0]
@@ -128,7 +133,7 @@ def _on_best(tables: Tables, best: str) -> str:
         if tables.get(best, "gain").low > 0:
             why = "beats guessing, but keeps over half of its error"
         return f"**This audit recommends no model: the leader {why}.** {facts}"
-    if ahead := [model for model in rivals if tables.get(model, "behind").high < 0]:
+    if ahead := _ahead_of_best(tables):
         model = min(ahead, key=lambda model: tables.get(model, "behind").value)
         return (
             f"**{upper_first(name(best))} beats guessing, but its lead did not hold.** {facts} "
@@ -202,7 +207,8 @@ def _on_short_list(tables: Tables, best: str) -> str:
         f"On {bound} of {bound.images:,} images, its shown concepts allow only one class, so no "
         f"attack can change the class and keep them. {upper_first(tables.result(model))}."
     )
-    if promising and holds and _recommends(tables, model, best):
+    overtaken = model == best and _ahead_of_best(tables)
+    if promising and holds and not overtaken and _recommends(tables, model, best):
         return f"**For an explanation that binds, use {name(model)}.** {facts}"
     return f"**{upper_first(name(model))} binds some explanations.** {facts}" if bound.low else ""
 

@@ -216,7 +216,8 @@ def attack_runs(
             for run, part, images in zip(runs, lineup.parts, shares, strict=False):
                 if len(correct_rows(run, part, "test")):
                     attack = attack_run(run, part, images, **options)
-                    rows.append(attack.summary(certify=True).assign(model=model))
+                    groups = len(set(groups_of(part.test)[attack.table["row"]]))
+                    rows.append(attack.summary(certify=True).assign(model=model, groups=groups))
             bar.update()
     return pd.concat(rows, ignore_index=True)
 
@@ -225,10 +226,11 @@ def with_attacks(tables: Tables, attacked: pd.DataFrame) -> Tables:
     """With the shares of the images tried that were ``faked``, and that are proved ``safe``."""
     scores = tables.scores.copy()
     for model, runs in [] if attacked.empty else attacked.groupby("model"):
-        tried = runs["attacked"].sum()
+        tried, groups = runs["attacked"].sum(), runs["groups"].sum()
         for outcome, column in (("faked", "after_rounding"), ("safe", "safe")):
             if column in runs and runs[column].notna().all():
-                scores.loc[(model, outcome), :] = *share_interval(runs[column].sum(), tried), tried
+                hits = runs[column].sum() * groups / tried  # a patient's images count as one
+                scores.loc[(model, outcome), :] = *share_interval(hits, groups), tried
     return replace(tables, scores=scores)
 
 
