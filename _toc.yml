@@ -19,6 +19,7 @@ parts:
     chapters:
       - file: notebooks/cub
       - file: notebooks/wbcatt
+      - file: notebooks/breast
   - caption: Do they learn as intended?
     chapters:
       - file: notebooks/regimes
