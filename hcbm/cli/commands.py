@@ -225,6 +225,8 @@ def _load_value(name: str, text: str) -> Any:
         name == "classes" and text.isdecimal()
     ):
         return typed(text)
+    if name in ("split", "group") and text.lower() == "false":
+        return False
     several_targets = name == "target" and text[:1] + text[-1:] == "[]" and "," in text
     if name == "kinds" or (name in LISTS and text[:1] == "[") or several_targets:
         return _yaml(text, name, yaml.BaseLoader)

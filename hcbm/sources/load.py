@@ -40,7 +40,7 @@ def load(
     image: str | None = None,
     target: str | Sequence[str] | None = None,
     split: str | Literal[False] | None = None,
-    group: str | None = None,
+    group: str | Literal[False] | None = None,
     concepts: Sequence[str] | None = None,
     ignore: Sequence[str] | None = None,
     kinds: Mapping[str, str | Sequence[Any]] | None = None,
@@ -69,7 +69,8 @@ def load(
         image: The column of image paths.
         target: The column to predict, or a list of columns that each mark one class.
         split: The column that says train, val or test. False draws new splits over any given.
-        group: The column, such as a patient's number, whose rows belong together.
+        group: The column, such as a patient's number, whose rows belong together. False says that
+            the paths name no subject.
         concepts: The concept columns, in order. No other column becomes a concept.
         ignore: Columns to leave out, even one called ``split`` or ``group``.
         kinds: For any column, ``"binary"``, ``"categorical"``, ``"ordinal"``, ``"continuous"``

@@ -169,6 +169,14 @@ def test_class_level_and_merely_telling_concepts_stay(read, columns):
     assert read(columns).concept_names == [*columns][1:]
 
 
+def test_a_few_giveaways_are_no_design_but_many_class_level_concepts_are(read):
+    own = {"label": "ab", "wet": [0, 1, 1, 0, 0], "round": [1, 0, 0]}
+    three = {"is_malignant": [0, 1], "biopsy": ["no", "yes"], "icd": ["D24", "C50"]}
+    with pytest.warns(UserWarning, match="'is_malignant', 'biopsy', 'icd' all but fix"):
+        assert read(own | three).concept_names == ["wet", "round"]
+    assert len(read(own | {f"trait {n}": [n % 2, 1 - n % 2] for n in range(10)}).concepts) == 12
+
+
 def test_concepts_that_fix_the_class_only_together_stay(read):
     data = read({"label": "aabb", "signs": ["rust", "scab", "rust|scab", "gall|rust|scab"]})
     assert data.concept_names == ["signs: gall", "signs: rust", "signs: scab"]
@@ -182,6 +190,10 @@ def test_concepts_that_fix_the_class_only_together_stay(read):
         ([34, 71, 999], [999]),
         ([-3.5, 2.25, -999], [-999]),
         ([1, 2, -9, -1, 3, "NA"], [-9, -1, "NA"]),
+        *(([0, 1, 2, 3, *codes], codes) for codes in ([996, 999], [9998, 9999], [8, 9], [-9, -2])),
+        ([1, 2, 7, 9], [7, 9]),
+        ([1, 2, 3, 4, -3, -1, 555, 999], [-3, -1, 555, 999]),
+        ([34, 71, 9998, 9999], [9998, 9999]),
     ],
 )
 def test_a_code_for_unknown_is_refused_with_the_way_on(read, values, missing):
@@ -192,7 +204,13 @@ def test_a_code_for_unknown_is_refused_with_the_way_on(read, values, missing):
     assert read({"a": values}, kinds={"a": "continuous"}).concepts == [Concept("a", "continuous")]
 
 
-@pytest.mark.parametrize("values", [[-2, -1, 0, 2], [1, 7, 9], [-3, -2, -1], [20, 85, 99]])
+@pytest.mark.parametrize(
+    "values",
+    [
+        *([-2, -1, 0, 2], [1, 7, 9], [-3, -2, -1], [20, 85, 99], range(10), range(-9, 4)),
+        *([0, 1, 2, 3, 8], [0, 1, 2, 4, 7, 9], [*range(8), 9], [0, 1, 2, 9, 14], [-9, -4, 0, 1, 5]),
+    ],
+)
 def test_a_value_within_its_scale_is_no_code(read, values):
     assert first(read({"a": values}), len(values)) == [[value] for value in values]
 
@@ -241,6 +259,11 @@ def test_what_may_be_no_class_is_refused_unless_it_is_listed(read, classes, prob
 )
 def test_odd_classes_that_are_real(read, classes):
     assert sorted(read({"label": classes}).class_names) == sorted(classes)
+
+
+def test_two_codes_among_the_classes_do_not_hide_each_other(read):
+    with pytest.raises(ValueError, match="'8' may stand for an unknown class"):
+        read({"label": [0, 1, 2, 8, 9]})
 
 
 def test_classes_come_in_the_order_given(read):

@@ -18,6 +18,7 @@ CASES = Path(__file__).parent / "label-files"
 MANUAL = Path(__file__).parents[2] / "book" / "manual" / "splits.md"
 N = 30
 IMAGES = [f"a{row}.jpg" for row in range(1, N + 1)]
+GIVEN = ["train"] * 20 + ["val"] * 5 + ["test"] * 5
 
 
 @pytest.fixture
@@ -154,6 +155,40 @@ def test_a_column_that_names_subjects(frame, name, value):
     assert data.fingerprint() == load(table, group=name).fingerprint()
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("person", ["anna", "ben", "carl", "dora", "emil", "fay"]),
+        ("video", range(1, 7)),
+        ("slide", "ABCDEF"),
+        ("animal", range(6)),
+    ],
+)
+def test_a_few_subjects_with_plain_names(frame, name, values):
+    data = load(table := frame(**{name: values}))
+    assert (divided(data, in_column(table, name)), data.concepts) == (0, [])
+
+
+@pytest.mark.parametrize("name", ["donor", "tree_id"])
+def test_subjects_that_each_have_an_amount_of_their_own(frame, name):
+    table = frame(label=np.arange(10) / 3, **{name: range(10)})
+    assert divided(load(table, task="regression"), in_column(table, name)) == 0
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"person": ["yes", "no", "y", "n", "true", "false"]},
+        {"lesion": ["macule", "papule", "plaque", "nodule", "vesicle", "pustule"]},
+        {"animal": ["cat", "dog", "cow", "pig", "hen", "fox"]},
+    ],
+)
+def test_answers_and_kinds_under_a_subjects_heading_stay_concepts(frame, columns):
+    data = load(frame(**columns))
+    assert data.concepts
+    assert nothing_joined(data)
+
+
 @pytest.mark.parametrize("group", [["treated", "control"], range(N)])
 def test_a_column_called_group_does_not_hide_the_patients(frame, group):
     table = frame(group=group, patient_id=[row // 3 for row in range(N)])
@@ -212,6 +247,24 @@ def test_a_subject_in_the_paths(frame, pattern):
 def test_classes_and_dates_in_the_paths_are_not_subjects(frame, pattern):
     names = [pattern.format(row % 6, row, row % 7) for row in range(N)]
     assert nothing_joined(load(frame(names, label="abcdef")))
+
+
+@pytest.mark.parametrize("pattern", ["{}_{}_{}.png", "20{}_{}_{}.png", "{}/{}_{}.png"])
+def test_an_age_or_a_year_in_the_paths_costs_no_image(frame, pattern):
+    names = [pattern.format(20 + row % 7, row % 2, 1000 + row) for row in range(N)]
+    assert sizes(load(frame(names, split=GIVEN))) == [20, 5, 5]
+
+
+def test_the_target_in_the_paths_is_no_subject(frame):
+    names = [f"{20 + row % 7}_{row}.png" for row in range(N)]
+    assert nothing_joined(load(frame(names, label=range(20, 27)), task="regression"))
+
+
+def test_a_subject_in_the_paths_can_be_ruled_out(frame):
+    names = [f"{row % 15}_{('left', 'right')[row // 15]}.png" for row in range(N)]
+    with pytest.warns(UserWarning, match="5 of 20 training.*group=False"):
+        load(table := frame(names, split=GIVEN))
+    assert sizes(load(table, group=False)) == [20, 5, 5]
 
 
 @pytest.mark.parametrize("alike", [True, False])
@@ -280,8 +333,7 @@ def test_a_test_set_that_shares_every_subject_is_refused(frame, name):
     ],
 )
 def test_row_numbers_raters_and_arms_may_cross_given_splits(frame, columns):
-    splits = ["train"] * 20 + ["val"] * 5 + ["test"] * 5
-    assert sizes(load(frame(split=splits, **columns))) == [20, 5, 5]
+    assert sizes(load(frame(split=GIVEN, **columns))) == [20, 5, 5]
 
 
 @pytest.mark.parametrize("same_clips", [True, False])

@@ -173,6 +173,8 @@ def test_rounding_may_put_a_pixel_just_outside_its_range():
         ((IMAGES, TARGETS.float()), {}, r"held as floats.*class_names=\[\]"),
         ((IMAGES, TARGETS, [0, 1, 255] * 2), {}, "holds 255"),
         ((IMAGES, TARGETS, [0, 255, 255] * 2), {}, "holds 255"),
+        ((IMAGES, TARGETS, [0, 1, 2, 3, 8, 9]), {}, "holds 8"),
+        ((IMAGES, TARGETS, [0, 1, 2, 3, 9998, 9999]), {}, "holds 9998"),
         ((IMAGES, TARGETS, [0, 1, -100] * 2), {}, "holds -100"),
         ((IMAGES, TARGETS, [0, 1, -1] * 2), {}, "holds -1"),
         ((IMAGES, TARGETS, [1, None, 1] * 2), {}, "never no"),

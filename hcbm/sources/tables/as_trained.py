@@ -32,7 +32,7 @@ def as_trained(table: Table, trained: Trained) -> Table:
         options,
         image=options.image or used.image,
         target=options.target or used.target,
-        group=options.group or used.group,
+        group=used.group if options.group is None else options.group,
         missing=used.missing if options.missing is None else options.missing,
         split=False,
         task="regression" if schema.regression else "classification",

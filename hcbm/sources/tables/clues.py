@@ -2,11 +2,14 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
 
 from hcbm.data.groups import Numbers
 from hcbm.sources.tables.cells import fold, split_in, words
@@ -28,6 +31,7 @@ NUMBERED_PARTS = (
     re.compile(r"(.*\d)/"),  # A07/left.png
     re.compile(r"(?:^|/)(?![^/\d]*20\d\d-?[01]\d)([^/\d]*\d[^/ _.-]*)[ _.-][^/]*$"),  # A07_2.png
 )
+AGE_OR_YEAR = re.compile(r"(\D*/|age.?)?(\d\d?|1[01]\d|(19|20)\d\d)")
 PIECE = re.compile(r"\d+|[^\W\d_]+")
 MOST_PIECES = 10
 
@@ -80,7 +84,9 @@ def column_clues(table: Table, roles: Roles, sides: Numbers) -> Iterator[Clue]:
             yield Clue(where, names, Trust.LIKELY if likely else Trust.POSSIBLE, in_column=True)
 
 
-def path_clues(paths: Sequence[str], sides: Numbers, classes: int) -> Iterator[Clue]:
+def path_clues(
+    paths: Sequence[str], sides: Numbers, classes: int, has_test: bool
+) -> Iterator[Clue]:
     """``paths`` are as ``inner_paths`` gives them, without split folders."""
     # Where one path is in two given splits, the numbers may start again in each.
     start_again = len(set(paths)) < len(set(zip(paths, sides.tolist(), strict=True)))
@@ -95,13 +101,29 @@ def path_clues(paths: Sequence[str], sides: Numbers, classes: int) -> Iterator[C
     for names in () if start_again else (_matches(pattern, paths) for pattern in NUMBERED_PARTS):
         many = len(set(names) - {""}) >= max(FEWEST_SUBJECTS, classes + 1)
         if many and _small_sets(names) and _repeats(names, sides) >= len(names) / 10:
-            yield Clue(_example(names, paths), names, Trust.LIKELY)
+            # A wrong guess only changes a draw, but beside a given test set it costs images.
+            doubt = has_test and _may_be_ages(names, paths)
+            yield Clue(_example(names, paths), names, Trust.POSSIBLE if doubt else Trust.LIKELY)
 
     for names in _parts(paths):
         # Large sets that go by a word are kinds of thing, such as breeds or colours.
         numbers = all(name[-1].isdigit() for name in set(names) - {""})
         if FEWEST_SUBJECTS <= len(set(names)) < len(names) and (numbers or _small_sets(names)):
             yield Clue(_example(names, paths), names, Trust.POSSIBLE)
+
+
+def is_target(clue: Clue, labels: Sequence[str]) -> bool:
+    """Whether the paths only spell out the target, such as an age."""
+    numbers = (pd.to_numeric([*cells], errors="coerce") for cells in (clue.names, labels))
+    return np.array_equal(*numbers)
+
+
+def _may_be_ages(names: Sequence[str], paths: Sequence[str]) -> bool:
+    """Not if the rest of the name repeats in each set, as in 7_left and 7_right."""
+    named = [(name, path) for name, path in zip(names, paths, strict=True) if name]
+    sizes = Counter(name for name, _ in named)
+    rests = {path.replace(name, "", 1).rpartition("/")[2] for name, path in named}
+    return all(map(AGE_OR_YEAR.fullmatch, sizes)) and len(rests) > max(sizes.values())
 
 
 def _parts(paths: Sequence[str]) -> list[list[str]]:

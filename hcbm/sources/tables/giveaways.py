@@ -10,7 +10,7 @@ MOST_ERRORS = 0.05  # of those made by always guessing the commonest class
 LEAST_EVIDENCE = 10  # bits, so that chance would give such a column once in a thousand tables
 FEW_VALUES, MOST_CODES = 10, 50  # past these, fractions and whole numbers are judged by their order
 LEAST_CORRELATION = 0.99  # of ranks, with a target that is a number
-FEWEST_CLASS_LEVEL = 3
+FEWEST_CLASS_LEVEL, MANY_CLASS_LEVEL = 3, 10  # with no other concepts, and beside some
 
 
 def giveaways(columns: Mapping[str, Tensor], targets: Tensor) -> list[str]:
@@ -22,7 +22,8 @@ def giveaways(columns: Mapping[str, Tensor], targets: Tensor) -> list[str]:
     varying = {name: v for name, v in labels.items() if len(np.unique(_known(v)[0], axis=0)) > 1}
     class_level = [name for name, values in varying.items() if _is_class_level(values, classes)]
     # With few classes, any concept that is given for each class may fix it. That is the design.
-    by_design = len(class_level) >= FEWEST_CLASS_LEVEL and 2 * len(class_level) > len(varying)
+    least = FEWEST_CLASS_LEVEL if len(class_level) == len(varying) else MANY_CLASS_LEVEL
+    by_design = len(class_level) >= least and 2 * len(class_level) > len(varying)
     judged = [name for name in varying if not (by_design and name in class_level)]
     alone = [name for name in judged if _fixes(labels[name], classes)]
     rest = {name: values for name, values in varying.items() if name not in alone}

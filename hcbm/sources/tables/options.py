@@ -28,7 +28,7 @@ class Options:
     image: str | None = None
     target: Sequence[str] = ()  # one column, or one for each class
     split: str | Literal[False] | None = None
-    group: str | None = None
+    group: str | Literal[False] | None = None
     concepts: Sequence[str] | None = None
     ignore: Sequence[str] = ()
     kinds: Mapping[str, str | Sequence[Any]] = field(default_factory=dict)
@@ -53,7 +53,9 @@ class Options:
         options = dict(given)
         for name, value in given.items():
             if name in ("image", "split", "group", "sheet", "encoding"):
-                options[name] = value if name == "split" and value is False else str(value)
+                options[name] = (
+                    value if value is False and name in ("split", "group") else str(value)
+                )
             elif name in (*LISTS, "target"):
                 empty = isinstance(value, list | tuple) and not value and name != "classes"
                 options[name] = [] if empty else [str(item) for item in listed(name, value)]

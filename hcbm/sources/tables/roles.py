@@ -14,12 +14,14 @@ IMAGE_NAME = re.compile(r"(image|img|file|path|picture|photo)( ?(name|path|file|
 NUMBERED = r"( ?(id|no|nr|num|number))?"
 GROUP_NAME = re.compile(rf"(group|patient|subject|participant){NUMBERED}")
 INDIVIDUAL = "patient|subject|participant|donor|volunteer|individual|mrn|mouse|rat"
-# These can also head a column of kinds, counts or grades.
-THING = "person|animal|case|lesion|nodule|slide|specimen|study|exam|series|scan|video|clip|track"
-SUBJECT = f"{INDIVIDUAL}|{THING}"
+ITEM = "person|slide|video|clip"
+OF_KINDS = "animal|case|specimen|study|exam|series|scan|track"  # words there are kinds of them
+FINDING = "lesion|nodule"  # and small numbers or letters there are counts or grades
+SUBJECT = f"{INDIVIDUAL}|{ITEM}|{OF_KINDS}|{FINDING}"
 SUBJECT_NAME = re.compile(rf"(.* )?({SUBJECT})({NUMBERED}|( instance)? ?(name|code|uid))")
 FEWEST_SUBJECTS = 5  # fewer are likelier to be sites, scanners or grades
 MOST_GRADES = 10
+FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 SPLIT_NAME = re.compile(r"(data ?|sub)?set|part(ition)?|phase|fold|usage|(.* )?split")
 
 
@@ -40,9 +42,9 @@ class Roles:
 def find_roles(table: Table) -> Roles:
     """Take the options' word, and guess the rest among the columns that are not spoken for."""
     options = table.options
-    names = {"image": options.image, "split": options.split or None, "group": options.group}
+    names = {"image": options.image, "split": options.split, "group": options.group}
     names["target"] = next(iter(options.target), None)
-    given = {role: table.find(role, name) for role, name in names.items() if name is not None}
+    given = {role: table.find(role, name) for role, name in names.items() if isinstance(name, str)}
     reserved = {*table.named("ignore"), *table.named("concepts"), *table.named("kinds")}
     for role, column in given.items():
         if column in reserved or [*given.values()].count(column) > 1:
@@ -108,6 +110,9 @@ def flagged_split(table: Table, column: str) -> str | None:
 
 def are_classes(table: Table, column: str, target: str) -> bool:
     pairs = {pair for pair in table.pairs(column, target) if pair[0]}
+    # Each subject may have an amount of its own.
+    if table.options.task == "regression" or any(FRACTION.fullmatch(label) for _, label in pairs):
+        return False
     return len(pairs) == len({cell for cell, _ in pairs}) == len({label for _, label in pairs})
 
 
@@ -115,10 +120,13 @@ def _names_subjects(table: Table, column: str, target: str) -> bool:
     if not (found := SUBJECT_NAME.fullmatch(words(column))):
         return False
     cells = set(map(fold, table.present(column)))
-    if are_classes(table, column, target) or any(re.fullmatch(r"\d*[.,]\d+", c) for c in cells):
+    if are_classes(table, column, target) or any(map(FRACTION.fullmatch, cells)):
         return False
     if found[3] or (re.fullmatch(INDIVIDUAL, found[2]) and not found[1]):
         return len(cells) >= (3 if re.fullmatch(INDIVIDUAL, found[2]) else FEWEST_SUBJECTS)
+    coded = all(len(cell) == 1 or cell.isdecimal() for cell in cells)
+    if re.fullmatch(f"{ITEM}|{OF_KINDS}" if coded else ITEM, found[0]):
+        return len(cells) >= FEWEST_SUBJECTS and not cells <= ANSWERS
     if all(cell.isdecimal() for cell in cells):  # perhaps grades, or a count of lesions
         return len(cells) > MOST_GRADES and (not found[1] or min(map(int, cells)) > MOST_GRADES)
     return len(cells) >= FEWEST_SUBJECTS and all(re.search(r"\d", cell) for cell in cells)

@@ -15,7 +15,13 @@ from hcbm.data.images import ImageFiles, refuse
 from hcbm.data.overlap import TOGETHER
 from hcbm.sources.tables import published
 from hcbm.sources.tables.cells import fold, split_name
-from hcbm.sources.tables.clues import column_clues, inner_paths, path_clues, without_split_folders
+from hcbm.sources.tables.clues import (
+    column_clues,
+    inner_paths,
+    is_target,
+    path_clues,
+    without_split_folders,
+)
 from hcbm.sources.tables.roles import Roles, flagged_split
 from hcbm.sources.tables.subjects import WAY_OUT, Together
 from hcbm.sources.tables.table import Table
@@ -43,7 +49,7 @@ def read_groups(table: Table, column: str | None, given: Sequence[str]) -> list[
         return [""] * len(table)
     cells, named = table.columns[column], table.present(column)
     # Merged cells, saved as text, name each group once. Where names repeat, a blank is a blank.
-    optional = table.options.group is not None and table.count(column, named) > len(named)
+    optional = table.options.group and table.count(column, named) > len(named)
     if not {"val", "test"} <= set(given) and not optional:
         advice = f"Fill in every row, or give ignore=[{column!r}]."
         table.refuse(column, set(cells) - named, "names no group to keep together", advice)
@@ -117,13 +123,18 @@ def assign_splits(
         blank = f" {groups.count(''):,} rows name no group." if "" in groups else ""
         table.notes.append(f"The groups are in column {roles.group!r}.{blank}")
     shared = len(set(groups) - {""}) + groups.count("") < len(groups)
-    reasons = [f"the rows that share column {roles.group!r}{WAY_OUT}"] if shared else []
+    reasons = (
+        [f"the rows that share column {roles.group!r}{WAY_OUT.format('ignore=')}"] if shared else []
+    )
     names = None
     if not table.options.release:
         sides = numbered(given)
         classes = 0 if targets.is_floating_point() else len(targets.unique())
         paths = without_split_folders(paths) if sides.any() else paths
-        clues = [*column_clues(table, roles, sides), *path_clues(paths, sides, classes)]
+        clues = [*column_clues(table, roles, sides)]
+        if table.options.group is not False:
+            in_paths = path_clues(paths, sides, classes, "test" in given)
+            clues += [clue for clue in in_paths if not is_target(clue, table.columns[roles.target])]
         together = Together(images, groups, _strata(targets, groups), np.equal(given, "test"))
         together.follow(clues, paths)
         names, reasons = together.names(groups, images.digests), reasons + together.reasons

@@ -14,7 +14,7 @@ from hcbm.sources.tables.clues import Clue, Trust
 
 # The pixels confirm a clue if neighbours share it at these odds against chance, and not by luck.
 ODDS, LUCK = 10, 1e-9
-WAY_OUT = " (ignore= would let them part)"
+WAY_OUT = " ({} would let them part)"
 
 
 class Together:
@@ -66,7 +66,8 @@ class Together:
         swallows = np.bincount(merged).max() > half >= np.bincount(self.sets).max()
         counts = clue.trust == Trust.NAMED and max(map(len, clue.names)) <= 2
         if not (swallows and (counts or clue.trust > Trust.NAMED)):
-            self._merge(f"the rows that share {clue.where}{WAY_OUT * clue.in_column}", merged)
+            way_out = WAY_OUT.format("ignore=" if clue.in_column else "group=False")
+            self._merge(f"the rows that share {clue.where}{way_out}", merged)
 
     def _merge(self, reason: str, sets: Numbers) -> None:
         if sets.max() < self.sets.max():
