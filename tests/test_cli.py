@@ -21,6 +21,8 @@ def test_from_export_to_prediction(tmp_path, capsys, store):
     assert main(["shapes", str(data), "--per-class", "5", "--concepts", "5"]) == 0
     assert main(["inspect", str(data), "--load", "ignore=stripes"]) == 0
     assert "Concepts (4)" in capsys.readouterr().out
+    assert main(["inspect", str(data), "--load", "split=False", "--load", "group=False"]) == 0
+    assert "No test split is given" in capsys.readouterr().out
     options = ["--models", "cbm_res", "--seeds", "1", "--set", "lr=5e-3", "--epochs", "2"]
     for _ in range(2):  # its own table may be replaced
         assert main(["sweep", str(data), *options, "--out", str(out)]) == 0

@@ -247,12 +247,10 @@ def _numbered(
     for position, (name, column) in enumerate(zip(names, labels.numpy().T, strict=True)):
         values, kind = set(np.unique(column[~np.isnan(column)]).tolist()), kinds.get(name)
         advice = f"Write a missing label as NaN; or give kinds={{{name!r}: 'continuous'}}"
-        if codes := unknown_codes(values, kind):
+        if codes := [-1] if kind is None and values == {-1, 0} else unknown_codes(values, kind):
             raise ValueError(
                 f"{name!r} holds {codes[0]}, which may be a code for unknown. {advice}."
             )
-        if kind is None and values == {-1, 0}:
-            raise ValueError(f"{name!r} holds -1, which may be a code for unknown. {advice}.")
         if values & {-np.inf, np.inf}:
             raise ValueError(f"{name!r} holds an infinite label.")
         if kind is None and values == {1, 2}:

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from scipy.cluster.hierarchy import DisjointSet
 
 from hcbm.data.dataset import SPLITS
-from hcbm.data.groups import Numbers, numbered
+from hcbm.data.groups import Numbers, linked, numbered
 from hcbm.data.images import ImageFiles, refuse
 from hcbm.data.overlap import TOGETHER
 from hcbm.sources.tables import published
@@ -56,31 +55,15 @@ def read_groups(table: Table, column: str | None, given: Sequence[str]) -> list[
     return [fold(cell) if cell in named else "" for cell in cells]
 
 
-def quantiles(amounts: Sequence[float], groups: Sequence[str]) -> list[int]:
-    """Strata for regression: up to five bands of the target, with about ten groups or more each."""
-    bands = min(5, max(1, (len(set(groups) - {""}) + groups.count("")) // 10))
-    return np.searchsorted(np.quantile(amounts, np.arange(1, bands) / bands), amounts).tolist()
-
-
-def inseparable(images: Sequence[str], groups: Sequence[str]) -> list[set[int]]:
-    """The sets of rows that are linked by a group, or by being the same image."""
-    sets = DisjointSet(range(len(images)))
-    for keys in (images, groups):
-        first: dict[str, int] = {}
-        for row, key in enumerate(keys):
-            sets.merge(row, first.setdefault(key, row) if key else row)
-    return sets.subsets()
-
-
 def complete(
     given: list[str], strata: list[int], images: Sequence[str], groups: list[str], seed: int
 ) -> list[str]:
     """Take each missing split out of the training rows, whatever order those are in."""
     splits = list(given)
-    linked = inseparable(images, groups)
+    sets = pd.Series(given).groupby(linked(numbered(images), numbered(groups))).indices.values()
     for name in ("test", "val"):
         if name not in given:
-            units = [unit for rows in linked if (unit := [r for r in rows if splits[r] == "train"])]
+            units = [unit for rows in sets if (unit := [r for r in rows if splits[r] == "train"])]
             units.sort(key=lambda unit: stream(seed, name, min(images[row] for row in unit)))
             for position in _hold_out([Counter(strata[row] for row in unit) for unit in units]):
                 for row in units[position]:
@@ -173,8 +156,11 @@ def _published(
 
 
 def _strata(targets: torch.Tensor, groups: Sequence[str]) -> Numbers:
-    amounts = targets.is_floating_point()
-    return np.array(quantiles(targets.tolist(), groups) if amounts else targets.tolist())
+    """The classes, or up to five bands of an amount, with about ten groups or more each."""
+    if not targets.is_floating_point():
+        return targets.numpy()
+    amounts, bands = targets.tolist(), min(5, max(1, len(np.unique(numbered(groups))) // 10))
+    return np.searchsorted(np.quantile(amounts, np.arange(1, bands) / bands), amounts)
 
 
 def _check(
