@@ -250,8 +250,10 @@ def test_the_manuals_new_chapter_builds(tmp_path):
     for name, content in (book | {"notebooks/noise.py": (script + cited).encode()}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content)
-    given = {"noise": "0.3", "out": str(tmp_path / "figures")}
-    page = build("smoke", given, tmp_path / "out", tmp_path, "noise").read_text("utf-8")
+    options = "--source . --only noise --profile smoke -p noise 0.3 -p out figures"
+    result = python("-m", "hcbm", "book", *options.split(), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    page = Path(result.stdout.splitlines()[-1]).read_text("utf-8")
     assert "30% of the concept labels" in page
     assert page.count('src="../_images/') == 1
     assert "Opsahl" in page
