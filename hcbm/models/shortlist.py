@@ -139,7 +139,7 @@ def check_validation(
 ) -> None:
     """Refuse validation images that are too few to show a cost as small as the allowance."""
     counts, needed = targets.bincount(minlength=len(classes)), round(1 / max(allowance, FINEST))
-    rarest, advice = classes[counts.argmin()], "Give it more images, or leave out shortlist=."
+    rarest, advice = classes[int(counts.argmin())], "Give it more images, or leave out shortlist=."
     if counts.min() == 0:
         raise ValueError(f"A short list needs validation images of the class {rarest!r}. {advice}")
     # Where every class counts the same, an image of a rare one moves the score by more.

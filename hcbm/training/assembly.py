@@ -77,7 +77,7 @@ def _unshared(model: Model, twin: Model, sizes: Sizes) -> Model:
     own = copy.deepcopy(model)
     with torch.enable_grad():
         outputs = own.eval()(probe(own, sizes))
-        total = sum(part.sum() for part in outputs if part is not None)
+        total = torch.stack([part.sum() for part in outputs if part is not None]).sum()
         strays = reached(total, dict(model.named_parameters()))
     if strays:
         raise ValueError(
