@@ -18,8 +18,8 @@ def made_up(seed):
     draw = np.random.default_rng(seed)
     names = ["A", *(name for name in "BCDEO" if draw.random() < 0.6)]
     models = pd.DataFrame({"kind": [KINDS[name] for name in names]}, names)
-    models["val_error"] = draw.choice([0.1, 0.1, 0.11, 0.3], len(names))
-    models["lost"] = draw.choice([0, 0, 0, 0.5], len(names))
+    models["val_error"] = draw.choice([0.1, 0.11, 0.11, 0.11, 0.3], len(names))
+    models["lost"] = 0.5 * (draw.random(len(names)) < 0.1)
     models["val_certified"] = [draw.choice([0.5, 0.9, 1]) if n == "E" else np.nan for n in names]
     models = models.assign(val_images=55, sought="ill", goal=0.9)
     rmse, threshold = draw.random(2) < [0.15, 0.4]
@@ -58,7 +58,7 @@ def made_up(seed):
 
 def test_every_point_has_an_interval_and_a_count_and_none_contradicts_another():
     met = Counter()
-    for seed in range(100):
+    for seed in range(150):
         tables = made_up(seed)
         said, (_, explained) = advise(tables), choose(tables.models)
         text = "\n".join(said)
