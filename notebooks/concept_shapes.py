@@ -174,6 +174,8 @@ show_source(signed_distance, paint)
 # - The class is the pair of shapes. The concepts are hints about the class, and the signal $s$ sets
 #   how reliable they are.
 # - The Bayes ceiling is the best accuracy that the concepts alone can give.
+# - You can [make the set harder](../book/manual/datasets.md#a-harder-conceptshapes), with your own
+#   probabilities, wrong concept labels, or a background that [shows the class](shortcut.ipynb).
 # - `hcbm shapes OUT` writes a set as PNG files and a table, for use in other tools.
 #
 # The [next chapter](cbm.ipynb) trains a network that must predict the class from the concepts.
