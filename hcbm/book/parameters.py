@@ -124,7 +124,10 @@ def _sizes(name: str, value: Any) -> list[int]:
 
 def _sizes_or_all(name: str, value: Any) -> list[int | str]:
     numbers = [size for size in listed(name, value) if size != "all"]
-    return [*(_sizes(name, numbers) if numbers else []), *["all"] * ("all" in listed(name, value))]
+    return [
+        *(_sizes(name, numbers) if numbers else []),
+        *(["all"] if "all" in listed(name, value) else []),
+    ]
 
 
 def _models(name: str, value: Any) -> list[str | type[Model]]:

@@ -7,10 +7,8 @@ from hcbm.attacks.certify import ATTACKABLE, SAFE, UNKNOWN
 
 
 def summary(table: pd.DataFrame) -> str:
-    saved, lines = (
-        table["file"].notna(),
-        [f"Attacked {len(table)} correctly classified test images."],
-    )
+    saved = table["file"].notna()
+    lines = [f"Attacked {len(table)} correctly classified test images."]
     for title, hits in (("Fooled", table["outcome"] == "success"), ("As PNG files", saved)):
         mean, low, high = share_interval(int(hits.sum()), len(table))
         lines.append(f"{title}: {hits.sum()} ({mean:.1%}; 95% interval {low:.0%} to {high:.0%})")

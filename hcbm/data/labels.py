@@ -4,7 +4,6 @@ from collections.abc import Collection
 from itertools import compress, count, takewhile
 
 import torch
-from torch import Tensor
 
 from hcbm.data.dataset import Dataset
 
@@ -61,18 +60,3 @@ def check_labels(data: Dataset) -> None:
                 "would say yes to every image. If a blank means no, write 0 there, or in a table "
                 "give the column the kind 'binary' in kinds=. If not, leave the concept out."
             )
-
-
-def check_concepts_are_taught(data: Dataset, rows: Tensor) -> None:
-    """Refuse a concept with no label in these training rows.
-
-    A model would be free to put anything in its place, and would show that as the concept.
-    """
-    untaught = data.train.concepts[rows].isnan().all(dim=0).tolist()
-    if names := [*compress(data.concept_names, untaught)]:
-        which = f"{names[0]!r}" + (f" or {len(names) - 1:,} other concepts" if names[1:] else "")
-        larger = ", train on a larger size" if len(rows) < len(data.train) else ""
-        raise ValueError(
-            f"None of the {len(rows):,} training images from {data.name} has a label for {which}, "
-            f"so a concept model cannot learn it. Label some{larger}, or leave it out with ignore=."
-        )

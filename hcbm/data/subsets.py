@@ -1,6 +1,7 @@
 """Nested, class-balanced subsets."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -67,3 +68,18 @@ def draw_subset(data: Dataset, size: int | None, seed: int) -> Subset:
 
 def _classes(data: Dataset, split: Split) -> Tensor:
     return torch.zeros(len(split), dtype=torch.long) if data.regression else split.targets
+
+
+def check_concepts_are_taught(data: Dataset, rows: Tensor) -> None:
+    """Refuse a concept with no label in these training rows.
+
+    A model would be free to put anything in its place, and would show that as the concept.
+    """
+    untaught = data.train.concepts[rows].isnan().all(dim=0).tolist()
+    if names := [*compress(data.concept_names, untaught)]:
+        which = f"{names[0]!r}" + (f" or {len(names) - 1:,} other concepts" if names[1:] else "")
+        larger = ", train on a larger size" if len(rows) < len(data.train) else ""
+        raise ValueError(
+            f"None of the {len(rows):,} training images from {data.name} has a label for {which}, "
+            f"so a concept model cannot learn it. Label some{larger}, or leave it out with ignore=."
+        )

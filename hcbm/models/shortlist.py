@@ -84,10 +84,8 @@ class ShortList(nn.Module):
             return even if balanced else torch.ones_like(even)
 
         self._learn(*_lessons(self.schema, free, train, weights(train.targets)))
-        logits, targets = (
-            torch.cat([train.logits, val.logits]),
-            torch.cat([train.targets, val.targets]),
-        )
+        logits = torch.cat([train.logits, val.logits])
+        targets = torch.cat([train.targets, val.targets])
         answers = torch.cat([free(part.logits, part.side) for part in (train, val)])
         self._choose(answers, self.gaps(logits), targets, weights(val.targets), allowance)
 
@@ -148,7 +146,7 @@ def check_validation(
         rare = f", worth {worth} since {rarest!r} has only {int(counts.min())}"
         raise ValueError(
             f"A short list needs {needed} validation images to keep an allowance of {allowance:g}, "
-            f"and there are {len(targets)}{rare * (worth < len(targets))}. Give it more images, "
+            f"and there are {len(targets)}{rare if worth < len(targets) else ''}. Give it more images, "
             f"or give shortlist={math.ceil(100 / worth) / 100:g} or more."
         )
 

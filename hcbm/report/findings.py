@@ -44,10 +44,9 @@ def upper_first(sentence: str) -> str:
     return sentence[0].upper() + sentence[1:]
 
 
-def completed(table: pd.DataFrame, model: str | None = None) -> pd.DataFrame:
-    """The runs, of one model or of all, that did not diverge."""
-    runs = table if model is None else table[table["model"] == model]
-    return runs[runs["status"] == "complete"]
+def completed(table: pd.DataFrame) -> pd.DataFrame:
+    """The runs that did not diverge."""
+    return table[table["status"] == "complete"]
 
 
 def select(table: pd.DataFrame, **where: Any) -> pd.DataFrame:

@@ -67,11 +67,8 @@ class StoredAttack:
         """
         run, table, rows = self.run, self.table, self.table["row"].tolist()
         outcomes, won = Counter(table["outcome"]), table[table["outcome"] == "success"]
-        row: dict[str, Any] = {
-            "model": run.recipe.name,
-            "size": run.size or "all",
-            "seed": run.seed,
-        }
+        row: dict[str, Any] = {"data": run.details["data"], "model": run.recipe.name}
+        row |= {"size": run.size or "all", "seed": run.seed}
         row |= {name: run.metrics[name] for name in ("accuracy", "concept_accuracy")}
         row |= {"error": 1 - run.metrics["accuracy"], "status": run.status, "key": run.key}
         row |= self.settings | {
@@ -89,7 +86,7 @@ class StoredAttack:
             about = ["certify", self.settings["split"], rows]
             verdicts = Counter(remembered([run], self.data, about, solve))
             row |= {verdict: verdicts[verdict] for verdict in (SAFE, ATTACKABLE, UNKNOWN)}
-        return pd.DataFrame([{"data": run.details["data"]} | row])
+        return pd.DataFrame([row])
 
     def images(self) -> dict[int, Tensor]:
         """By row, the attacked images that fool the model at 8 bits: H x W x 3 bytes."""
@@ -149,7 +146,7 @@ def attack_run(
     if has_levels(run.schema):  # the first attacks also kept each level on its side of zero
         about["success"] = "shown"
     code = recipe_code(run.recipe, model.backbone).hash
-    key = digest([about, weights, *[code] * (code is not None)])
+    key = digest([about, weights] if code is None else [about, weights, code])
     assert model.backbone is not None
     chunks = rows.split(max(8, PART_PIXELS // math.prod(model.backbone.shape)))
     paths = [home() / "attacks" / key / f"{digest(c.tolist())}.safetensors" for c in chunks]

@@ -240,9 +240,8 @@ def _numbered(
 ) -> tuple[list[Concept], Tensor]:
     """Each column's kind, by its values. The labels of a yes-or-no concept become 0 and 1."""
     for name, kind in kinds.items():
-        one_of(
-            f"kinds[{one_of('Each key of kinds', name, names)!r}]", kind, ("ordinal", "continuous")
-        )
+        known = one_of("Each key of kinds", name, names)
+        one_of(f"kinds[{known!r}]", kind, ("ordinal", "continuous"))
     concepts, members = [], defaultdict(list)
     for position, (name, column) in enumerate(zip(names, labels.numpy().T, strict=True)):
         values, kind = set(np.unique(column[~np.isnan(column)]).tolist()), kinds.get(name)

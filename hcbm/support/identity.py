@@ -35,7 +35,7 @@ from hcbm.support.files import digest, tensor_digest
 # Raise one when a change to the library alters such results. Tests of pinned numbers show when.
 REVISIONS = {"run": 1, "attack": 1, "measure": 2}
 LIBRARY = "hcbm.models."
-PLAIN = (type(None), Number, str, bytes, range, slice, PurePath, Enum, torch.dtype, np.generic)
+PLAIN = (type(None), Number, str, bytes, range, slice, PurePath, torch.dtype, np.generic)
 _HOOKS = [name for name, part in vars(nn.Module()).items() if "hook" in name and part is not None]
 # Where methods, partial functions and decorators keep what they stand for.
 _WRAPPED = ("__name__", "__wrapped__", "__func__", "__self__", "func", "args", "keywords")
@@ -78,11 +78,7 @@ class Code:
         files = [path for path in map(Path, opened) if path.is_file() and path.stat().st_size]
         found = [hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.suffix != ".py"]
         for name, value in first.state_dict().items():
-            fixed = (
-                torch.is_floating_point(value)
-                and name in second
-                and torch.equal(value, second[name])
-            )
+            fixed = torch.is_floating_point(value) and name in second and value.equal(second[name])
             if fixed and not name.startswith("backbone.") and len(value.frac().unique()) > 2:
                 found.append(digest([name, tensor_digest(value)]))
         return replace(self, own=self.own + sorted(found))
@@ -138,12 +134,10 @@ class _Reader:
 
     def describe(self, value: Any) -> Any:
         """Anything, as values that JSON can hold."""
+        if isinstance(value, Enum):
+            return [self.describe(type(value)), repr(value)]
         if isinstance(value, PLAIN):
-            return (
-                [self.describe(type(value)), repr(value)]
-                if isinstance(value, Enum)
-                else repr(value)
-            )
+            return repr(value)
         if type(value) in (list, tuple):
             return [self.describe(item) for item in value]
         if id(value) not in self._seen:

@@ -11,9 +11,8 @@ import torch
 
 from hcbm.data.attributes import has_levels
 from hcbm.data.dataset import Dataset
-from hcbm.data.labels import check_concepts_are_taught
 from hcbm.data.schema import Schema
-from hcbm.data.subsets import check_size, draw_subset
+from hcbm.data.subsets import check_concepts_are_taught, check_size, draw_subset
 from hcbm.models.backbone import ReadyFeatures, Sizes
 from hcbm.models.base import meets_images
 from hcbm.models.shortlist import check_validation
@@ -126,11 +125,7 @@ class Runner(ExitStack):
         distinct = {plan.key: plan for plan in plans}
         wanted, waiting = set(distinct if only is None else only), defaultdict(list)
         for plan in distinct.values():
-            if (
-                plan.base is not None
-                and plan.key in wanted
-                and saving.find(plan, self.data) is None
-            ):
+            if plan.base and plan.key in wanted and saving.find(plan, self.data) is None:
                 waiting[plan.base.key].append(plan)
                 wanted.remove(plan.key)
         if not waiting:

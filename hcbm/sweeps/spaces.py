@@ -123,7 +123,7 @@ class Space:
 
     def description(self) -> list[tuple[str, str]]:
         axes = [(name, distribution_to_json(axis)) for name, axis in self.axes.items()]
-        return axes + [("loss", self.loss)] * (self.loss != "val_loss")
+        return axes if self.loss == "val_loss" else [*axes, ("loss", self.loss)]
 
     def _check(self) -> None:
         """Every value is valid, and every axis matters to this model."""

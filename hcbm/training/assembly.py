@@ -54,10 +54,8 @@ def assemble(
         design = Design(schema, sizes, recipe.dropout or 0.0, recipe.bottleneck, width)
         with _blaming(recipe, "__init__", "its design and options"):
             model = recipe.kind(design, **recipe.options)
-        if (
-            not isinstance(model._modules.get("bottleneck"), Bottleneck)
-            or model.backbone is not None
-        ):
+        has_bottleneck = isinstance(model._modules.get("bottleneck"), Bottleneck)
+        if not has_bottleneck or model.backbone is not None:
             raise ValueError(
                 f"{recipe.name}.__init__ must call super().__init__(design), and leave "
                 "self.backbone and self.bottleneck alone. Give a backbone to the Recipe."

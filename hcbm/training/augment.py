@@ -78,7 +78,8 @@ class Views:
         if self.change is None:
             return f"{content}-mirrored", 1
         as_paper = self.change == "crop" and self.mirror
-        kind = "" if as_paper else f"-{self.change}" + "-mirror" * self.mirror
+        mirror = "-mirror" if self.mirror else ""
+        kind = "" if as_paper else f"-{self.change}{mirror}"
         return f"{content}-{view}{kind}", stream(view, content)
 
     def _view(self, image: Tensor, seed: int | None) -> Tensor:

@@ -83,7 +83,7 @@ class Pretrained:
     @property
     def cache_name(self) -> str:
         whole = isinstance(self.backbone, PretrainedBackbone) and self.backbone.crop_from is None
-        return self.name + self.identity + "-whole" * whole
+        return self.name + self.identity + ("-whole" if whole else "")
 
 
 def adapt(recipe: Recipe, data: Dataset) -> Recipe:
@@ -123,9 +123,8 @@ def pretrained(recipe: Recipe, data: Dataset) -> Pretrained | None:
         return None
     if isinstance(recipe.backbone, nn.Module):
         with seeded(0):
-            own = OwnBackbone(
-                recipe.backbone, module_shape(data, recipe.image_size), recipe.finetune
-            )
+            shape = module_shape(data, recipe.image_size)
+            own = OwnBackbone(recipe.backbone, shape, recipe.finetune)
         return Pretrained(str(code_of(own.network).hash), own)
     assert recipe.image_size is not None
     frame: Frame = recipe.image_size
@@ -186,7 +185,8 @@ def prepare(
         elif recipe.runs_from_pixels:
             feed = ViewFeed(split.pixels, rows, _views(recipe, start), augment=bool(recipe.views))
         else:
-            count = 1 + training * (1 if recipe.views == MIRROR else int(recipe.views or 0))
+            changed = 1 if recipe.views == MIRROR else int(recipe.views or 0)
+            count = 1 + changed if training else 1
             views, stages = _views(recipe, start), recipe.kind.reads == "stages"
             feed = cached_features(split, rows, count, views, start.cache_name, stages, device)
         return Part(feed, split.targets, split.concepts)

@@ -318,10 +318,7 @@ def option_defaults(kind: type[Model]) -> dict[str, Any] | None:
 
 def is_field(name: str, recipe: Recipe) -> bool:
     """In a search, a model's own option hides a field of the same name."""
-    return name in DEFAULTS and name not in {
-        **(option_defaults(recipe.kind) or {}),
-        **recipe.options,
-    }
+    return name in DEFAULTS and name not in [*(recipe.known_options or ()), *recipe.options]
 
 
 DEFAULTS: dict[str, Any] = {

@@ -68,15 +68,13 @@ def without_split_folders(names: Sequence[str]) -> list[str]:
 
 def column_clues(table: Table, roles: Roles, sides: Numbers) -> Iterator[Clue]:
     """``sides`` tells the given splits apart, since a row number may start again in each."""
-    spoken_for = {*roles, *table.named("ignore"), *table.named("concepts"), *table.named("kinds")}
+    spoken_for = {*roles, *table.reserved()}
     for column in (c for c in table.columns if c in roles.subjects or c not in spoken_for):
         folded = {cell: fold(cell) for cell in table.present(column)}
         if column not in roles.subjects and len(folded) < FEWEST_SUBJECTS:
             continue
-        names, where = (
-            [folded.get(cell, "") for cell in table.columns[column]],
-            f"column {column!r}",
-        )
+        names = [folded.get(cell, "") for cell in table.columns[column]]
+        where = f"column {column!r}"
         if column in roles.subjects:
             yield Clue(where, names, _trust(words(column)), in_column=True)
         elif not are_classes(table, column, roles.target) and _small_sets(names):

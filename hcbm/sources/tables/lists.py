@@ -38,12 +38,11 @@ def listed_values(cells: Collection[str], asked: bool = False) -> dict[str, list
     """Each cell's values, or nothing if the column seems to hold one value a cell."""
     if any(map(is_record, cells)):
         return {}
-    if all(cell[:1] + cell[-1:] in ("[]", "{}") for cell in cells) or any(
-        map(WRITTEN_LIST.fullmatch, cells)
-    ):
+    written = any(map(WRITTEN_LIST.fullmatch, cells))
+    if written or all(cell[:1] + cell[-1:] in ("[]", "{}") for cell in cells):
         lists = {cell: _items(cell) for cell in cells}
         bands = (len(v) == 1 or (len(v) == 2 and all_numbers(v)) for v in lists.values())
-        plain = not asked and not any(map(WRITTEN_LIST.fullmatch, cells))
+        plain = not asked and not written
         return {} if plain and all(bands) else lists  # as in [0, 10] and [10-20]
     # The mark that leaves the fewest values comes first. Another must divide what that leaves.
     marks: list[str] = []

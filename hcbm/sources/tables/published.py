@@ -60,7 +60,7 @@ def split_folders(table: Table, roles: Roles, names: Sequence[str]) -> list[str]
 
 def refuse_unread(table: Table, roles: Roles, folder: Path | None, read: Collection[str]) -> None:
     """Refuse to draw a test set where a column or a file seems to give one."""
-    spoken_for = {*roles, *table.named("ignore"), *table.named("concepts"), *table.named("kinds")}
+    spoken_for = {*roles, *table.reserved()}
     for column in table.columns:
         varies = column not in spoken_for and len(table.present(column)) > 1
         if varies and SPLIT_COLUMN.fullmatch(words(column)):

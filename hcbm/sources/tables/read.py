@@ -104,7 +104,8 @@ def _assemble(
     paths = _paths(table, roles.image, folder or Path(), given)
     rows = _without_repeats(table, paths, given, {roles.target: kept, **labels})
     values = torch.cat([torch.empty(len(table), 0), *labels.values()], dim=1)[rows]
-    table, kept, before = table.take(rows), kept[rows], [given[row] or "train" for row in rows]
+    table, kept = table.take(rows), kept[rows]
+    before = [given[row] or "train" for row in rows]
     origins = [table.where(row, roles.image) for row in range(len(table))]
     images = scan_images([paths[row] for row in rows], origins)
     splits, groups = assign_splits(table, roles, before, kept, images, folder, files)

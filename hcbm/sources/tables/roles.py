@@ -45,7 +45,7 @@ def find_roles(table: Table) -> Roles:
     names = {"image": options.image, "split": options.split, "group": options.group}
     names["target"] = next(iter(options.target), None)
     given = {role: table.find(role, name) for role, name in names.items() if isinstance(name, str)}
-    reserved = {*table.named("ignore"), *table.named("concepts"), *table.named("kinds")}
+    reserved = table.reserved()
     for role, column in given.items():
         if column in reserved or [*given.values()].count(column) > 1:
             raise ValueError(f"{column!r} is given as {role}=, and in another option too.")
@@ -83,7 +83,8 @@ def find_roles(table: Table) -> Roles:
     if options.split is False:
         split, asides = None, [*called("split"), *of_splits, *flags]
     else:
-        split, asides = choose("split", called("split"), of_splits, flags[:one_file]), flags
+        split = choose("split", called("split"), of_splits, flags[:1] if one_file else [])
+        asides = flags
     cases = called(f"case{NUMBERED}", least=3)  # with two values, it tells cases from controls
     cases = [column for column in cases if not _nearly_blank(table, column)]
     vague, people = called("group", least=1), called(GROUP_NAME, least=1)

@@ -128,7 +128,8 @@ def assign_splits(
     for name in (name for name in ("test", "val") if name not in given):
         draw = f"about a fifth of the training images are drawn, stratified, with seed {seed}"
         table.notes.append(f"No {name} split is given, so {draw}.")
-    if kept := f"{TOGETHER} {'; '.join(reasons)}." if reasons else "":
+    kept = f"{TOGETHER} {'; '.join(reasons)}." if reasons else ""
+    if kept:
         table.notes.append(kept)
     _check(table, roles, splits, targets, images.digests, kept)
     return splits, names

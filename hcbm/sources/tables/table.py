@@ -58,6 +58,10 @@ class Table:
         """The columns that an option lists."""
         return [self.find(option, name) for name in getattr(self.options, option) or ()]
 
+    def reserved(self) -> set[str]:
+        """The columns that the options ignore, or take for concepts."""
+        return {*self.named("ignore"), *self.named("concepts"), *self.named("kinds")}
+
     def is_missing(self, cell: str) -> bool:
         return fold(cell) in self._markers
 
