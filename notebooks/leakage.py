@@ -1,5 +1,11 @@
 # ---
 # jupyter:
+#   jupytext:
+#     notebook_metadata_filter: kernelspec,-jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
 #   kernelspec:
 #     display_name: Python 3
 #     language: python
@@ -264,14 +270,20 @@ say(
 # estimated from each sample's three nearest neighbours. $H$ is entropy; NMI is $I$ divided by the
 # geometric mean of the two entropies; and $[\cdot]_+$ turns a negative value into zero.
 
+
 # %% tags=["remove-input"]
-scores = [
-    findings.score_table(
-        rows.dropna(subset="ctl"), {c: f"{c.upper()}, {t}" for c in ("ctl", "icl")}
-    )
-    for t, rows in (("21 classes", scarce), ("CUB", birds.rows))
-]
-show_table(scores[0].merge(scores[1]), "Leakage, with 95% intervals over seeds.", [results, birds])
+def score_table(rows, title):
+    lines = []
+    for model, runs in rows.dropna(subset="ctl").groupby("model", sort=False):
+        line = {"Model": style.label(model)}
+        for score in ("ctl", "icl"):
+            line[f"{score.upper()}, {title}"] = findings.estimate(runs[score], 3, 1)
+        lines.append(line)
+    return pd.DataFrame(lines)
+
+
+scores = score_table(scarce, "21 classes").merge(score_table(birds.rows, "CUB"))
+show_table(scores, "Leakage, with 95% intervals over seeds.", [results, birds])
 
 # %% [markdown]
 # These scores say what the bottleneck *carries*, and not what the head *uses*. The sequential and

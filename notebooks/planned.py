@@ -1,5 +1,11 @@
 # ---
 # jupyter:
+#   jupytext:
+#     notebook_metadata_filter: kernelspec,-jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
 #   kernelspec:
 #     display_name: Python 3
 #     language: python
@@ -481,6 +487,20 @@ def on_each_model(plan):
 
 
 # %% tags=["remove-input"]
+def exposure_table(table):
+    """For each model: the attacks' success, beside what is proved and what is not known."""
+    lines = []
+    for model, runs in table.groupby("model", sort=False):
+        line = {"Model": style.label(model), "Accuracy": f"{100 * runs['accuracy'].mean():.1f}"}
+        for method, rows in runs.groupby("method", sort=False):
+            line[attacks.METHODS[method].label] = attacks.with_interval(rows, "after_rounding")
+        solved = runs.reindex(columns=["safe", "unknown", "attacked"]).dropna()
+        for title, column in (("Proved safe", "safe"), ("Unknown", "unknown")):
+            line[title] = f"{100 * attacks.rate(solved, column).mean:.1f}" if len(solved) else "–"
+        lines.append(line)
+    return pd.DataFrame(lines)
+
+
 models = hcbm.recorded("attack_models")
 runs = models.rows.assign(share=models.rows["after_rounding"] / models.rows["attacked"])
 shares = runs.pivot_table("share", ["model", "seed", "accuracy"], "method", sort=False)
@@ -493,7 +513,7 @@ show_figure(
     models,
 )
 show_table(
-    attacks.exposure_table(runs),
+    exposure_table(runs),
     f"The same in percent, with 95% intervals over {runs['seed'].nunique()} seeds. These hybrids "
     "cannot be proved safe, since their concepts do not limit their side channels.",
     models,

@@ -1,5 +1,11 @@
 # ---
 # jupyter:
+#   jupytext:
+#     notebook_metadata_filter: kernelspec,-jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
 #   kernelspec:
 #     display_name: Python 3
 #     language: python
@@ -125,11 +131,33 @@ show_figure(
 # for a group in two ways, as the mean of its members' maps or weighted by the softmax of their
 # logits. Here is the layout of its Figure 2, with our kinds of stripes as the group.
 
+
 # %% tags=["remove-input"]
+def group_figure(example, choices):
+    """A row for each titled model and method: the members' maps, then the two combined ones."""
+    rows = []
+    for title, (model, method) in choices.items():
+        combined = [example.combined(model, method, how) for how in ("mean", "softmax")]
+        rows.append((title, example, [*example.maps[model][method], *combined]))
+    members = [member.rpartition(": ")[2] for member in example.names]
+    return maps.grid(rows, [*members, "Mean", "Softmax-weighted"])
+
+
+def by_model(example, method):
+    """The layout of the paper's Figure 2."""
+    return group_figure(example, {style.label(model): (model, method) for model in example.maps})
+
+
+def by_method(example, model):
+    """The layout of its Figures 3 to 8."""
+    methods = example.maps[model]
+    return group_figure(example, {maps.METHODS[method]: (model, method) for method in methods})
+
+
 group = [column for column, name in enumerate(data.concept_names) if "stripes" in name]
 striped = maps.example(by_seed[0], data, group, ["ig_noise"])
 show_figure(
-    maps.by_model(striped, "ig_noise"),
+    by_model(striped, "ig_noise"),
     "A group of concepts, for each model",
     f"Integrated Gradients from noise. {maps.choice_note(striped)}",
 )
@@ -413,9 +441,9 @@ else:
     steps = 2 if settings.profile == "smoke" else 32
     for attribute in PARTS:
         bird = maps.example(pair, photos, pair["joint"].schema.groups[attribute], steps=steps)
-        figures = {f"the {model} CBM": maps.by_method(bird, model) for model in pair}
+        figures = {f"the {model} CBM": by_method(bird, model) for model in pair}
         if attribute == PARTS[0]:
-            figures = {"both models, by IG from noise": maps.by_model(bird, "ig_noise")} | figures
+            figures = {"both models, by IG from noise": by_model(bird, "ig_noise")} | figures
         for title, figure in figures.items():
             title = f"{attribute.capitalize()}, for {title}"
             show_figure(figure, title, maps.choice_note(bird))

@@ -124,10 +124,8 @@ def _sizes(name: str, value: Any) -> list[int]:
 
 def _sizes_or_all(name: str, value: Any) -> list[int | str]:
     numbers = [size for size in listed(name, value) if size != "all"]
-    return [
-        *(_sizes(name, numbers) if numbers else []),
-        *(["all"] if "all" in listed(name, value) else []),
-    ]
+    sizes = _sizes(name, numbers) if numbers else []
+    return [*sizes, "all"] if "all" in listed(name, value) else [*sizes]
 
 
 def _models(name: str, value: Any) -> list[str | type[Model]]:

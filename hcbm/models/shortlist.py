@@ -146,8 +146,8 @@ def check_validation(
         rare = f", worth {worth} since {rarest!r} has only {int(counts.min())}"
         raise ValueError(
             f"A short list needs {needed} validation images to keep an allowance of {allowance:g}, "
-            f"and there are {len(targets)}{rare if worth < len(targets) else ''}. Give it more images, "
-            f"or give shortlist={math.ceil(100 / worth) / 100:g} or more."
+            f"and there are {len(targets)}{rare if worth < len(targets) else ''}. Give it more "
+            f"images, or give shortlist={math.ceil(100 / worth) / 100:g} or more."
         )
 
 

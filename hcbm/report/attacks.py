@@ -7,7 +7,7 @@ import pandas as pd
 
 from hcbm.analysis.intervals import Interval, share_interval, t_interval
 from hcbm.report.findings import span
-from hcbm.report.style import ACCENT, INK, MUTED, Look, label, name, panels
+from hcbm.report.style import ACCENT, INK, MUTED, Look, name, panels
 
 METHODS = {
     "masked": Look("Algorithm 1", INK, "o"),
@@ -58,20 +58,6 @@ def success_table(
             "–" if np.isnan(change) else f"{change:.{2 if change < 1 else 0}f}"
         )
         lines.append(line | {"Passes": f"{rows['passes'].mean():.0f}"})
-    return pd.DataFrame(lines)
-
-
-def exposure_table(table: pd.DataFrame) -> pd.DataFrame:
-    """For each model: the attacks' success, beside what is proved and what is not known."""
-    lines = []
-    for model, runs in table.groupby("model", sort=False):
-        line = {"Model": label(model), "Accuracy": f"{100 * runs['accuracy'].mean():.1f}"}
-        for method, rows in runs.groupby("method", sort=False):
-            line[METHODS[str(method)].label] = with_interval(rows, "after_rounding")
-        solved = runs.reindex(columns=["safe", "unknown", "attacked"]).dropna()
-        for title, column in (("Proved safe", "safe"), ("Unknown", "unknown")):
-            line[title] = f"{100 * rate(solved, column).mean:.1f}" if len(solved) else "–"
-        lines.append(line)
     return pd.DataFrame(lines)
 
 

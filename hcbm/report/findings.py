@@ -1,7 +1,7 @@
 """Sentences and tables worked out from results, so that the prose follows a reader's run."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from hcbm.analysis.intervals import t_interval
 from hcbm.analysis.summaries import best_on_validation, paired_difference
 from hcbm.report.page import bullets, show_table
 from hcbm.report.paper import tabulate
-from hcbm.report.style import label, name
+from hcbm.report.style import name
 from hcbm.store.tables import Results, recorded
 from hcbm.support.text import plain
 
@@ -100,18 +100,6 @@ def seeds_note(table: pd.DataFrame) -> str:
     note = "One seed." if count == "1" else f"Means of {count} seeds, with {OVER_SEEDS}."
     lost = len(table) - len(completed(table)) if "status" in table else 0
     return note + (f" Runs left out because they diverged: {lost}." if lost else "")
-
-
-def score_table(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
-    """Models by titled columns. A title with a percent sign gets percentages."""
-    return pd.DataFrame(
-        {"Model": label(model)}
-        | {
-            title: estimate(runs[column]) if "%" in title else estimate(runs[column], 3, 1)
-            for column, title in columns.items()
-        }
-        for model, runs in table.groupby("model", sort=False)
-    )
 
 
 def accuracy_table(table: pd.DataFrame, column: str = "size") -> pd.DataFrame:

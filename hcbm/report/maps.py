@@ -17,7 +17,7 @@ from hcbm.data.dataset import Dataset
 from hcbm.data.subsets import draw_subset
 from hcbm.report.findings import span
 from hcbm.report.pictures import draw
-from hcbm.report.style import canvas, label
+from hcbm.report.style import canvas
 from hcbm.runs.attacks import framed
 from hcbm.runs.regions import MASKING, framed_masks
 from hcbm.sources.cub.parts import PartRegions
@@ -100,17 +100,7 @@ def by_concept(examples: Sequence[Example], model: str) -> Figure:
     """A row for each example's first concept, and a column for each method."""
     methods = list(examples[0].maps[model])
     rows = [(e.names[0], e, [e.maps[model][method][0] for method in methods]) for e in examples]
-    return _grid(rows, [METHODS[method] for method in methods])
-
-
-def by_model(example: Example, method: str) -> Figure:
-    """The layout of the paper's Figure 2."""
-    return _group(example, {label(model): (model, method) for model in example.maps})
-
-
-def by_method(example: Example, model: str) -> Figure:
-    """The layout of its Figures 3 to 8."""
-    return _group(example, {METHODS[method]: (model, method) for method in example.maps[model]})
+    return grid(rows, [METHODS[method] for method in methods])
 
 
 def choice_note(*examples: Example) -> str:
@@ -158,16 +148,8 @@ def per_seed(table: pd.DataFrame) -> pd.DataFrame:
     return seeds[["share", "pointing", "uniform"]].mean().reset_index()
 
 
-def _group(example: Example, choices: Mapping[str, tuple[str, str]]) -> Figure:
-    rows = []
-    for title, (model, method) in choices.items():
-        combined = (example.combined(model, method, how) for how in ("mean", "softmax"))
-        rows.append((title, example, [*example.maps[model][method], *combined]))
-    members = [member.rpartition(": ")[2] for member in example.names]
-    return _grid(rows, [*members, "Mean", "Softmax-weighted"])
-
-
-def _grid(rows: Sequence[tuple[str, Example, list[Tensor]]], titles: Sequence[str]) -> Figure:
+def grid(rows: Sequence[tuple[str, Example, list[Tensor]]], titles: Sequence[str]) -> Figure:
+    """Each row is a label, its example's image, and a map for each title."""
     side = min(1.4, 7.3 / (len(titles) + 1))
     size = side * (len(titles) + 1) + 0.3, side * len(rows) + 0.3
     figure, axes = canvas(*size, len(rows), len(titles) + 1, squeeze=False)

@@ -105,7 +105,8 @@ def show_source(*definitions: Callable[..., Any]) -> None:
     """The library's own source, so that the page cannot drift from it."""
     sources = [textwrap.dedent(inspect.getsource(definition)) for definition in definitions]
     module = definitions[0].__module__
-    say(fenced(("" if module == "__main__" else f"# {module}\n") + "\n\n".join(sources), "python"))
+    heading = "" if module == "__main__" else f"# {module}\n"
+    say(fenced(heading + "\n\n".join(sources), "python"))
 
 
 def show_figure(figure: Figure, title: str, caption: str, origin: Origin = None) -> None:
