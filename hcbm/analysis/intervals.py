@@ -18,13 +18,13 @@ class Interval(NamedTuple):
     high: float
 
 
-def t_interval(values: Iterable[float]) -> Interval:
-    """The mean, and its 95% interval. One value gives no interval."""
+def t_interval(values: Iterable[float], level: float = 0.95) -> Interval:
+    """The mean, and its confidence interval. One value gives no interval."""
     sample = np.fromiter(values, float)
     if len(sample) < 2:
         return Interval(float(sample[0]) if len(sample) else math.nan, math.nan, math.nan)
     error = sample.std(ddof=1) / math.sqrt(len(sample))
-    mean, half = float(sample.mean()), float(stdtrit(len(sample) - 1, TAILS[1]) * error)
+    mean, half = float(sample.mean()), float(stdtrit(len(sample) - 1, (1 + level) / 2) * error)
     return Interval(mean, mean - half, mean + half)
 
 

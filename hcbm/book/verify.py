@@ -16,9 +16,9 @@ from hcbm.support.text import typed
 
 TOLERANCE = 0.03
 SCORES = (
-    *("accuracy", "concept_accuracy", "error", "concept_rmse"),
-    *("sis", "ctl", "icl", "r2", "share", "own_change"),
-)
+    "accuracy", "concept_accuracy", "error", "concept_rmse", "value",
+    "sis", "ctl", "icl", "r2", "share", "own_change",
+)  # fmt: skip
 
 
 def verify(

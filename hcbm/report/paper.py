@@ -19,6 +19,7 @@ SHARES = ("accuracy", "sensitivity", "specificity", "mpo_1")  # these are shown 
 TITLES = {
     "accuracy": "Test accuracy",
     "balanced_accuracy": "Balanced test accuracy",
+    "concept_accuracy": "Concept accuracy",
     "auc": "Test AUC",
     "rmse": "Test RMSE",
     "size": "Images per class",
@@ -55,6 +56,7 @@ def plot(
     """
     metric = default_metric(table, metric)
     means, scale = _means(table, metric, by, interval), _scale(metric)
+    means = means[means["mean"].notna().groupby(means["line"]).transform("any")]
     ax = ax or pyplot.subplots(figsize=(3.25, 2.8))[1]
     draw(ax, means, by, scale)
     if by == "size" and "rmse" in table:
@@ -89,7 +91,8 @@ def tabulate(
         text += "" if math.isnan(arm) else f" ± {arm:.{digits}f}"
         text += f" ({row['diverged']} diverged)" if row["diverged"] else ""
         rows[row["line"]][row[by]] = text
-    return Table(list(rows.values()), list(rows), _in_order(means[by]).index).fillna("")
+    columns = _in_order(means[by]).index.rename(by)
+    return Table(list(rows.values()), list(rows), columns).fillna("")
 
 
 def draw(ax: Axes, means: pd.DataFrame, by: str, scale: float = 100) -> None:

@@ -94,7 +94,10 @@ class OwnOptimiser:
         for group, share in zip(self.inner.param_groups, self.shares, strict=True):
             group["lr"] = share * lr
             if decay and group.get("weight_decay"):
-                raise ValueError("The optimizer has a weight_decay, so leave out the recipe's.")
+                raise ValueError(
+                    "The optimizer and the recipe both have a weight_decay. Set it in the "
+                    "optimizer alone; or leave out optimizer=, since the recipe's makes AdamW."
+                )
             if decay:
                 torch._foreach_mul_(group["params"], 1 - group["lr"] * decay)
         self.inner.step()

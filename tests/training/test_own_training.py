@@ -111,7 +111,7 @@ def test_augment_is_seeded_by_the_run(data, tmp_path, monkeypatch):
         ({"augment": transforms.Normalize(0.45, 0.22)}, "own normalisation"),
         ({"augment": noisy, "backbone": tiny_network(), "views": 2}, "with augment"),
         ({"optimizer": lambda parameters, lr: None}, "must give a torch optimiser"),
-        ({"optimizer": torch.optim.AdamW, "weight_decay": 0.1}, "has a weight_decay"),
+        ({"optimizer": torch.optim.AdamW, "weight_decay": 0.1}, "both have a weight_decay"),
         ({"weight_decay": -1}, "weight_decay must be"),
     ],
 )

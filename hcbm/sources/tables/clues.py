@@ -112,8 +112,8 @@ def path_clues(
 
 def is_target(clue: Clue, labels: Sequence[str]) -> bool:
     """Whether the paths only spell out the target, such as an age."""
-    numbers = (pd.to_numeric([*cells], errors="coerce") for cells in (clue.names, labels))
-    return np.array_equal(*numbers)
+    named, given = (pd.to_numeric(pd.Series(c), errors="coerce") for c in (clue.names, labels))
+    return np.array_equal(named, given)
 
 
 def _may_be_ages(names: Sequence[str], paths: Sequence[str]) -> bool:

@@ -38,7 +38,7 @@ def locate(
     lost = {row: _parts(written[row]) for row, path in enumerate(paths) if not _exists(path)}
     if not lost:
         if root != folders[0]:
-            notes.append(f"Image paths start at {str(root)!r}.")
+            notes.append(f"Image paths start in the folder {root.resolve().name!r}.")
         return paths
 
     wholes, ends = _index(root)

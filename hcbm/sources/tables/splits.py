@@ -63,7 +63,8 @@ def complete(
     sets = pd.Series(given).groupby(linked(numbered(images), numbered(groups))).indices.values()
     for name in ("test", "val"):
         if name not in given:
-            units = [unit for rows in sets if (unit := [r for r in rows if splits[r] == "train"])]
+            units = [[int(row) for row in rows if splits[row] == "train"] for rows in sets]
+            units = [unit for unit in units if unit]
             units.sort(key=lambda unit: stream(seed, name, min(images[row] for row in unit)))
             for position in _hold_out([Counter(strata[row] for row in unit) for unit in units]):
                 for row in units[position]:
