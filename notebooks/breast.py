@@ -35,12 +35,23 @@ settings = read_parameters(
 )
 
 # %% tags=["remove-input"]
-answer = hcbm.recorded("breast").rows.set_index(["model", "measure"])["value"]
+answer = hcbm.recorded("breast").rows.set_index(["model", "measure"])
+
+
+def flagged(model):
+    found, spared = answer.loc[model, "sensitivity"], answer.loc[model, "specificity"]
+    return (
+        f"finds {found.value:.0%} ({100 * found.low:.0f} to {100 * found.high:.0f}) of the "
+        f"{found.images:.0f} malignant lesions, and wrongly flags {1 - spared.value:.0%} "
+        f"({100 - 100 * spared.high:.0f} to {100 - 100 * spared.low:.0f}) of the "
+        f"{spared.images:.0f} benign ones"
+    )
+
+
 say(
-    f"**In our recorded experiment, a CBM that finds {answer['CBM', 'sensitivity']:.0%} of the "
-    f"malignant lesions also flags {1 - answer['CBM', 'specificity']:.0%} of the benign ones.** "
-    f"Given the radiologist's own reading of the signs, a model flags "
-    f"{1 - answer['Oracle', 'specificity']:.0%} and finds {answer['Oracle', 'sensitivity']:.0%}."
+    f"**In our recorded experiment, a CBM {flagged('CBM')}.** The ranges are 95% intervals. Given "
+    f"the radiologist's own reading of the signs, a model {flagged('Oracle')}. Our audit of these "
+    "scans, at the end of this chapter, recommends no model."
 )
 
 # %% [markdown]
@@ -79,10 +90,13 @@ def cross_validated(data, recipes):
     found = {model: hcbm.cross_validate(data, recipe) for model, recipe in recipes.items()}
     nonsense = replace(data, **{name: shuffled(split) for name, split in data.splits.items()})
     found["Shuffled classes"] = hcbm.cross_validate(nonsense, recipes["CBM"])
-    tables = {model: each.scores.assign(key=each.runs[0].key) for model, each in found.items()}
-    for model in ("Standard", "CBM-Res", "Oracle"):
-        tables[f"{model} minus CBM"] = found[model].compare(found["CBM"])
-    tables["The CBM's concepts"] = found["CBM"].concepts
+    tables = {}
+    for model, each in found.items():
+        key, images = each.runs[0].key, pd.Series({m: e.count for m, e in each.estimates.items()})
+        tables[model] = each.scores.assign(images=images, key=key)
+        if model in ("Standard", "CBM-Res", "Oracle"):
+            tables[f"{model} minus CBM"] = each.compare(found["CBM"]).assign(key=key)
+    tables["The CBM's concepts"] = found["CBM"].concepts.assign(key=found["CBM"].runs[0].key)
     return pd.concat(tables, names=["model", "measure"]).reset_index()
 
 
@@ -132,8 +146,8 @@ say(
     "above a benign one."
 )
 bullets(
-    f"**The CBM has an AUC of {said('CBM')}.** With shuffled classes, where the truth is 50%, it "
-    f"has {said('Shuffled classes')}, which shows how far luck can go.",
+    f"**The CBM has an AUC of {said('CBM')}.** On one shuffle of the classes, where the truth is "
+    f"50%, it has {said('Shuffled classes')}. Another shuffle could land further off.",
     f"Its threshold finds {said('CBM', 'sensitivity')} of the malignant lesions, and clears "
     f"{said('CBM', 'specificity')} of the benign ones.",
     f"The standard model is {beside_the_cbm('Standard')}. The hybrid CBM-Res is "
@@ -189,8 +203,9 @@ show_figure(figure, "How well the CBM ranks each concept", caption, results)
 #   --set 'sensitivity={malignant: 0.9}' --out breast-audit.html
 # ```
 #
-# **<a href="../_static/breast-audit.html">Read the report that it wrote.</a>** Its numbers differ a
-# little from those above. The audit also chooses a model, and the scans that it chooses on are
+# **<a href="../_static/breast-audit.html">Read the report that it wrote.</a>** It recommends no
+# model: the leader beats guessing, but keeps over half of its error. Its numbers differ a little
+# from those above. The audit also chooses a model, and the scans that it chooses on are
 # [not scored](../book/manual/audit.md#how-it-chooses).
 #
 # ## What to take away

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -35,7 +36,7 @@ def made_up(seed):
             ]
         if kind in ("cbm", "hybrid"):
             shares += ["corrected", "spoilt", "faked", "sis" if kind == "hybrid" else "safe"]
-            shares += ["certified"] * (name == "E")
+            shares += ["constant"] * (kind == "hybrid") + ["certified"] * (name == "E")
             gaps.append("mended")
         for measure in shares:
             choices = [0, images, draw.integers(images + 1)]
@@ -47,6 +48,8 @@ def made_up(seed):
                 draw.choice([0.01, 0.1]),
             )
             scores[name, measure] = value, value - half, value + half, images
+    if seed % 3 == 0:  # all are good, which the rarest advice needs
+        scores |= {(n, m): (0.9, 0.85, 0.95, images) for n in names for m in ("score", "gain")}
     scores[choose(models)[0], "behind"] = 0, -0.01, 0.01, images
     scores |= {(name, "guess"): (0.5, 0.5, 0.5, images) for name in names}
     scores = pd.DataFrame(scores, ["value", "low", "high", "count"]).T.sort_index()
@@ -95,7 +98,7 @@ def test_every_point_has_an_interval_and_a_count_and_none_contradicts_another():
         if named("Reading the concepts is a limit"):
             assert tables.get("O", "ahead").low > 0
         assert tables.models["kind"][explained] == "cbm"
-    assert all(met.values()), met  # so no check above was idle
+    assert min(met.values()) >= 3, met  # so no check above was idle
 
 
 def test_a_rare_concept_is_not_judged_and_four_images_are_called_four():
@@ -108,5 +111,20 @@ def test_a_rare_concept_is_not_judged_and_four_images_are_called_four():
         advise(Tables(tables.models, tables.scores, pd.DataFrame(concepts), "accuracy"))
     )
     assert "reads 1 of 2 concepts better than chance, but usually fails to show 1 " in text
-    assert "for 0 of those it is so within a class" in text
+    assert "For 0 of those 1, it is so within a class" in text
     assert "4 of the 4 images tried, or 100% (40 to 100)" in text
+
+
+def test_a_tie_a_constant_answer_and_a_misleading_probability_are_named():
+    tables = next(t for t in map(made_up, range(99)) if {*"CD"} <= {*t.models.index})
+    tables.models[["val_error", "lost"]] = 0.3, 0
+    tables.models.loc["C", "val_error"] = 0.1
+    for measure in ("sis", "constant"):
+        tables.scores.loc[("C", measure)] = 0.97, 0.95, 0.99, 777
+    group = {"what": "ill", "said": 0.05, "value": 0.3, "low": 0.1, "high": 0.5, "images": 43}
+    for misleads in (True, False):
+        groups = pd.DataFrame([group]).assign(misleads=misleads)
+        text = " ".join(advise(replace(tables, calibration=groups)))
+        assert ("On 43 images it gave ill a mean probability of 5%" in text) == misleads
+    assert re.search(r"shared the lead with \*[AD]\* on validation", text)
+    assert "would do so on 97% (95 to 99). So the concepts are not shown to be" in text

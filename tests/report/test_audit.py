@@ -254,6 +254,9 @@ def test_with_folds_no_scored_image_had_a_say_in_the_choice():
         assert len(set(scored)) == len(scored) == 200 - len(choosing)
         assert not choosing & set(scored)
     assert "short list is left out" in trained.notes[-1]
+    [curve] = measures.correction_curves(trained, ["CBM"], tables.metric)["random"]
+    ends = [1 - tables.get("CBM", measure).value for measure in ("score", "corrected")]
+    assert curve[[0, -1]] == pytest.approx(ends, abs=1e-6)
 
 
 def test_an_attack_on_two_patients_images_is_worth_two():

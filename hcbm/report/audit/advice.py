@@ -3,7 +3,7 @@
 Models are chosen on validation images. Whether a choice holds is then judged on the scored ones.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -44,12 +44,14 @@ class Tables:
             (``gain``, ``behind``, ``ahead``, ``mended``), the sign is as its name says.
         concepts: As from ``evaluate``, for the best CBM.
         metric: What the measure ``score`` is.
+        calibration: The best model's, as from ``figures.calibration_groups``.
     """
 
     models: pd.DataFrame
     scores: pd.DataFrame
     concepts: pd.DataFrame
     metric: str
+    calibration: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @cached_property
     def _rows(self) -> dict[Any, Any]:
@@ -89,7 +91,7 @@ def candidates(models: pd.DataFrame) -> list[str]:
 
 def advise(tables: Tables) -> list[str]:
     best, explained = choose(tables.models)
-    said = [_on_best(tables, best), _on_classes(tables, best)]
+    said = [_on_best(tables, best), _on_classes(tables, best), _on_calibration(tables, best)]
     if explained != best and tables.models.loc[explained, "kind"] == "cbm":
         said.append(_on_cbm(tables, best, explained))
     said += [_on_short_list(tables, best), _on_concepts(tables, explained)]
@@ -117,13 +119,20 @@ def _ahead_of_best(tables: Tables) -> list[str]:
     return [model for model in models if tables.get(model, "behind").high < 0]
 
 
+def _led(models: pd.DataFrame, model: str) -> str:
+    level = (models["val_error"] - models["val_error"][model]).abs() < 1e-9
+    tied = [name(each) for each in models.index[level] if each != model]
+    return f"shared the lead with {' and '.join(tied)}" if tied else "led"
+
+
 def _on_best(tables: Tables, best: str) -> str:
     rivals = tables.models.index[tables.models["kind"] != "oracle"].drop(best)
     guess = tables.score(best, "guess").partition(" ")[0]
     chosen = f"{upper_first(name(best))} is the only model, and"
     if len(rivals):
         images = int(tables.models["val_images"][best])
-        chosen = f"{upper_first(name(best))} led on the {images:,} validation images, and"
+        chosen = f"{upper_first(name(best))} {_led(tables.models, best)}"
+        chosen += f" on the {images:,} validation images, and"
     facts = (
         f"{chosen} {tables.result(best)}. Guessing has {guess}, so the gain on those "
         f"{tables.get(best, 'gain').images:,} is {tables.gap(best, 'gain')}."
@@ -151,7 +160,8 @@ def _on_best(tables: Tables, best: str) -> str:
 
 def _on_classes(tables: Tables, model: str) -> str:
     """What a threshold reached; or the classes that a model often misses, or else its weakest."""
-    who, (sought, goal) = upper_first(name(model)), tables.models[["sought", "goal"]].loc[model]
+    who, models = upper_first(name(model)), tables.models
+    sought, goal = models["sought"][model], models["goal"][model]
     if tables.has(model, "sensitivity") and tables.has(model, "specificity"):
         found, spared = tables.get(model, "sensitivity"), tables.get(model, "specificity")
         verdict = "may or may not reach"
@@ -180,9 +190,25 @@ def _on_classes(tables: Tables, model: str) -> str:
     return f"In its weakest class, {name(model)} finds {finds}." if recalls else ""
 
 
+def _on_calibration(tables: Tables, model: str) -> str:
+    groups = tables.calibration
+    if groups.empty or not groups["misleads"].any():
+        return ""
+    off = groups[groups["misleads"]]
+    worst = off.iloc[(off["value"] - off["said"]).abs().argmax()]
+    return (
+        f"**Some probabilities of {name(model)} mislead.** On {worst['images']:,} images it gave "
+        f"{plain(worst['what'])} a mean probability of {worst['said']:.0%}, and that was the true "
+        f"class of {Finding(*worst[[*Finding._fields]])}. This is the worst of {len(groups)} "
+        "groups of images, and its interval is widened to allow for that."
+    )
+
+
 def _on_cbm(tables: Tables, best: str, model: str) -> str:
+    led = _led(tables.models[tables.models["kind"] == "cbm"], model)
+    led += f" on validation images, and {tables.result(model)}."
     facts = (
-        f"It led the CBMs on validation images, and {tables.result(model)}. Its gain over "
+        f"Among the CBMs it {led} Its gain over "
         f"guessing on those {tables.get(model, 'gain').images:,} is {tables.gap(model, 'gain')}."
     )
     opening = "If the prediction must follow from the concepts,"
@@ -190,7 +216,7 @@ def _on_cbm(tables: Tables, best: str, model: str) -> str:
         return f"**{opening} start with {name(model)}.** {facts}"
     if _recommends(tables, best, best):
         return f"**{opening} {name(model)} is too weak to recommend.** {facts}"
-    return f"Among the CBMs, {name(model)} led on validation images, and {tables.result(model)}."
+    return f"Among the CBMs, {name(model)} {led}"
 
 
 def _on_short_list(tables: Tables, best: str) -> str:
@@ -227,17 +253,18 @@ def _on_concepts(tables: Tables, model: str) -> str:
     seen = concepts[concepts["auc_low"] > 0.5]
     verdict = f"{who} reads {len(seen)} of {len(concepts)} concepts better than chance"
     facts = [
-        f"For {len(seen)}, the whole interval of the AUC on up to {images:,} images is above 50%"
+        f"Better than chance means that the whole interval of the AUC, on up to {images:,} images, "
+        "is above 50%"
     ]
     if len(seen) and seen["auc_within_class"].notna().any():
         own = (seen["auc_within_class_low"] > 0.5).sum()
-        facts.append(f"for {own} of those it is so within a class too")
+        facts.append(f"For {own} of those {len(seen)}, it is so within a class too")
     if missed := (concepts["recall_high"] < 0.5).sum():
         verdict += f", but usually fails to show {missed} of the {len(concepts)} when present"
-        facts.append(f"for {missed}, that of the recall is below 50%")
+        facts.append(f"For {missed} of all {len(concepts)}, the recall is clearly below 50%")
     if rare:
-        facts.append(f"{rare} more have under {FEW} images with or without them, too few to judge")
-    text = f"**{verdict}.** {'; '.join(facts)}."
+        facts.append(f"Another {rare} are not judged: under {FEW} images have them, or lack them")
+    text = f"**{verdict}.** {'. '.join(facts)}."
     if tables.has(model, "spoilt"):
         spoilt = tables.get(model, "spoilt")
         text += (
@@ -278,9 +305,13 @@ def _on_reliance(tables: Tables, model: str) -> str:
         f"{tables.gap(model, 'mended')}."
     )
     if tables.has(model, "sis") and not tables.has(model, "certified"):
-        alone = tables.get(model, "sis")
-        text += f" Its concepts alone give its class on {alone} of {alone.images:,} images"
-        text += "." if alone.low >= 0.9 else ", so they are not shown to be its reasons."
+        alone, constant = tables.get(model, "sis"), tables.get(model, "constant")
+        text += (
+            f" Its concepts alone give its class on {alone} of {alone.images:,} images, and always "
+            f"giving its commonest answer would do so on {constant}."
+        )
+        if alone.low < 0.9 or alone.low <= constant.high:
+            text += " So the concepts are not shown to be its reasons."
     return text
 
 

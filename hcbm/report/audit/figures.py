@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import confusion_matrix, roc_curve
 
+from hcbm.analysis.intervals import share_interval
 from hcbm.analysis.scores import Array, share
-from hcbm.report.audit.advice import TITLES, Tables, choose
+from hcbm.report.audit.advice import TITLES, Finding, Tables, choose
 from hcbm.report.findings import upper_first
 from hcbm.report.style import ACCENT, INK, MUTED, canvas
 from hcbm.runs.evaluation import Evaluation
@@ -92,8 +94,13 @@ def roc(found: Evaluation) -> Figure:
     return figure
 
 
-def calibration(found: Evaluation) -> Figure:
-    """With two classes, the probability of one of them; with more, that of the answer."""
+def calibration_groups(found: Evaluation) -> pd.DataFrame:
+    """Images grouped by the probability ``said``, with intervals that all hold 95% of the time.
+
+    With two classes, it is the probability of one of them; with more, that of the answer.
+    """
+    if found.schema.regression or any(run.calibration.missing for run in found.runs):
+        return pd.DataFrame()
     names = found.schema.class_names
     chances = probabilities(found)
     classes, what = found.answers, "the answer"
@@ -102,14 +109,21 @@ def calibration(found: Evaluation) -> Figure:
         what = cut(names[classes[0]], 24)
     said, true = chances[np.arange(len(chances)), classes], found.targets == classes
     edges = np.quantile(said, np.linspace(0, 1, 6 if len(said) < 1000 else 11)[1:-1])
-    bins = np.searchsorted(edges, said)
+    images = pd.DataFrame({"said": said, "true": true, "group": found.groups})
+    bins, rows = images.groupby(np.searchsorted(edges, said)), []
+    for _, own in bins:
+        mean, count = own["said"].mean(), own["group"].nunique()  # a patient's images count as one
+        real = share_interval(own["true"].mean() * count, count, 1 - 0.05 / len(bins))
+        rows.append((what, mean, *real, len(own), not real.low <= mean <= real.high))
+    return pd.DataFrame(rows, columns=["what", "said", *Finding._fields, "misleads"])
+
+
+def calibration(groups: pd.DataFrame) -> Figure:
     figure, ax = _unit_square()
-    for each in np.unique(bins):
-        x, y = said[bins == each].mean(), share(true, bins == each, found.groups).interval()
-        colour = INK if y.low <= x <= y.high else ACCENT
-        ax.plot([x, x], [y.low, y.high], color=colour)
-        ax.plot(x, y.mean, "o", color=colour)
-    ax.set(xlabel=f"Probability given to {what}", ylabel="How often it was so")
+    colours = [ACCENT if misleads else INK for misleads in groups["misleads"]]
+    ax.vlines(groups["said"], groups["low"], groups["high"], colours)
+    ax.scatter(groups["said"], groups["value"], color=colours)
+    ax.set(xlabel=f"Probability given to {groups['what'][0]}", ylabel="How often it was so")
     return figure
 
 

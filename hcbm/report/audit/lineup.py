@@ -10,7 +10,7 @@ from typing import Any
 from hcbm.analysis.held_out import sizes_of
 from hcbm.data.dataset import Dataset
 from hcbm.data.folds import folds_of
-from hcbm.data.overlap import groups_of
+from hcbm.data.groups import groups_of
 from hcbm.data.subsets import check_size, draw_subset
 from hcbm.models.shortlist import check_validation
 from hcbm.runs.origin import check_data, data_of
@@ -78,7 +78,7 @@ def _recipes(
     epochs = whole("epochs", fields.get("epochs", epochs))
     shared: dict[str, Any] = {"epochs": epochs, "keep": "best_loss"}
     shared["patience"] = max(5, epochs // 10)
-    usual, notes = shared | {"lr": 0.001}, ["No model was tuned."]
+    usual, notes = dict(shared, lr=0.001), ["No model was tuned."]
     if "backbone" not in fields:  # a few decays, however many epochs there are
         usual["decay_every"] = max(1, round(epochs / 4))
     base = Recipe("cbm", **usual | fields)
@@ -101,8 +101,8 @@ def _recipes(
             recipes.append(replace(base, model="cbm_res", shortlist=ALLOWANCE))
         except ValueError:
             notes.append("The model with a short list is left out, for want of validation images.")
-    decisions = {"sensitivity": base.sensitivity, "balance_classes": base.balance_classes}
-    recipes.append(Recipe("oracle", **shared | decisions))
+    shared |= {"sensitivity": base.sensitivity, "balance_classes": base.balance_classes}
+    recipes.append(Recipe("oracle", **shared))
     if len(parts) > 1:  # settled once, so that the folds share their cached features
         recipes = [adapt(recipe, data) for recipe in recipes]
     return {_title(recipe): recipe for recipe in recipes}, notes

@@ -2,32 +2,34 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from hcbm.analysis.evidence import concept_model
+from hcbm.analysis.evidence import Evidence, concept_model
 from hcbm.analysis.held_out import measure
 from hcbm.analysis.intervals import Estimate, across_folds, average, over_seeds, share_interval
-from hcbm.analysis.interventions import ORDERS
+from hcbm.analysis.interventions import ORDERS, intervention_curve
 from hcbm.analysis.leakage import same_without_side
 from hcbm.analysis.saliency import saliency
 from hcbm.analysis.scores import share
 from hcbm.data.attributes import shown
 from hcbm.data.dataset import Dataset
-from hcbm.data.overlap import groups_of
+from hcbm.data.groups import groups_of
 from hcbm.data.schema import Schema
 from hcbm.models.base import Output, overrides
 from hcbm.report.audit.advice import Tables, candidates, choose
+from hcbm.report.audit.figures import calibration_groups
 from hcbm.report.audit.lineup import Lineup
 from hcbm.runs.attacks import attack_run, correct_rows, framed
 from hcbm.runs.evaluation import Evaluation, Scored
-from hcbm.runs.measure import gather, intervene, remembered
+from hcbm.runs.measure import gather, remembered
 from hcbm.runs.regions import untrained
 from hcbm.store.run import Run
+from hcbm.support.machine import torch_threads
 from hcbm.support.progress import progress, quietly
 from hcbm.support.seeds import generator
 
@@ -90,14 +92,15 @@ def measure_runs(lineup: Lineup) -> tuple[Tables, dict[str, Evaluation]]:
             bar.update()
 
     best, explained = choose(table)
-    scores = {}
+    scores: dict[tuple[str, str], tuple[float, ...]] = {}
     for model, own in estimates.items():
         own["behind"] = _leads(estimates[best]["score"], own["score"], metric)
         if table.loc[model, "kind"] == "oracle":
             own["ahead"] = _leads(own["score"], estimates[explained]["score"], metric)
         scores |= {(model, name): (*over_seeds(e), e[0].count) for name, e in own.items()}
     long = pd.DataFrame(scores, ["value", "low", "high", "count"]).T
-    return Tables(table, long, firsts[explained].concepts, metric), firsts
+    calibration = calibration_groups(firsts[best])
+    return Tables(table, long, firsts[explained].concepts, metric, calibration), firsts
 
 
 def _about(runs: Sequence[Run], part: Dataset, metric: str) -> dict[str, Any]:
@@ -140,7 +143,7 @@ def _behaviour(run: Run, part: Dataset) -> dict[str, list[Any]]:
                 found["certified"] = model.shortlist.allowed(test.logits).sum(dim=1) == 1
         return {name: values.tolist() for name, values in found.items()}
 
-    return remembered([run], part, "behaviour", compute)  # type: ignore[no-any-return]
+    return remembered([run], part, "behaviour", compute)
 
 
 def _estimates(found: Evaluation, metric: str) -> dict[str, Estimate]:
@@ -166,6 +169,9 @@ def _of_concepts(found: Evaluation, rows: Sequence[Any], metric: str) -> dict[st
             [estimates["mended"]] = _leads([estimates[name]], [found.estimates[metric]], metric)
         else:
             estimates[name] = share(values, True, groups)
+    if "sis" in estimates:
+        commonest = np.bincount(found.answers).argmax()
+        estimates["constant"] = share(found.answers == commonest, True, groups)
     if not (numeric := found.schema.numeric).all():
         logits = torch.cat(
             [p.output.concepts for p in found.parts if p.output.concepts is not None]
@@ -184,19 +190,50 @@ def _leads(first: Sequence[Estimate], second: Sequence[Estimate], metric: str) -
     return [b - a if metric == "rmse" else a - b for a, b in zip(first, second, strict=True)]
 
 
-def correction_curves(lineup: Lineup, models: Sequence[str]) -> pd.DataFrame:
-    """A row for each run of a model's first seed, and a column for each order of correction."""
+@dataclass(frozen=True)
+class _Fold(Evidence):
+    """Its test error is a fold's part of the error, or mean square, of all the scored images."""
+
+    weights: torch.Tensor = field(kw_only=True)  # of the test images
+
+    def error(self, output: torch.Tensor, targets: torch.Tensor) -> float:
+        if targets is not self.test.targets:
+            return super().error(output, targets)
+        numbers = self.model.schema.regression
+        losses = (output - targets).square() if numbers else output.argmax(dim=1) != targets
+        return (self.weights * losses).sum().item()
+
+
+def correction_curves(lineup: Lineup, models: Sequence[str], metric: str) -> pd.DataFrame:
+    """Models by orders of correction: the first seed's errors, on the images of the tables."""
+    parts, scored = lineup.parts, scored_rows(lineup.parts)
+    strata = [part.test.targets.long() * (metric == "balanced_accuracy") for part in parts]
+    sizes = torch.cat([each[own] for each, own in zip(strata, scored, strict=True)]).bincount()
+    weights = [torch.zeros(len(each)) for each in strata]
+    for weight, each, own in zip(weights, strata, scored, strict=True):
+        weight[own] = 1 / (sizes[each[own]] * sizes.count_nonzero())
+
     rows = []
     for model in models:
-        for run, part in zip(lineup.finished(model)[0], lineup.parts, strict=True):
-            row: dict[str, Any] = {"model": model, "hybrid": run.model.has_side_channel}
-            learns = overrides(type(run.model), "next_correction")
-            suits = {"uncertain": not run.schema.numeric.any(), "learned": learns}
-            for order in (order for order in ORDERS if suits.get(order, True)):
-                counts, errors = intervene(run, part, order)[["corrected", "error"]].to_numpy().T
-                row[order] = np.interp(np.arange(counts[-1] + 1), counts, errors).tolist()
-            rows.append(row | ({"rmse": run.metrics["rmse"]} if part.regression else {}))
+        runs = lineup.finished(model)[0]
+        curves = pd.DataFrame(map(_fold_curves, runs, parts, weights))
+        row = {order: np.sum([*curves[order]], axis=0) for order in curves}
+        if metric == "rmse":
+            row = {order: np.sqrt(curve) for order, curve in row.items()} | {"rmse": True}
+        rows.append(row | {"model": model, "hybrid": runs[0].model.has_side_channel})
     return pd.DataFrame(rows)
+
+
+def _fold_curves(run: Run, part: Dataset, weights: torch.Tensor) -> dict[str, list[float]]:
+    def compute() -> dict[str, list[float]]:
+        fold = _Fold(**vars(gather(run, part)), weights=weights)
+        learns = overrides(type(run.model), "next_correction")
+        suits = {"uncertain": not run.schema.numeric.any(), "learned": learns}
+        with torch_threads(1):
+            curves = {o: intervention_curve(fold, o) for o in ORDERS if suits.get(o, True)}
+        return {order: pd.Series(curve).interpolate().tolist() for order, curve in curves.items()}
+
+    return remembered([run], part, ["curves", weights.tolist()], compute)
 
 
 def attack_runs(
@@ -260,4 +297,4 @@ def map_likeness(run: Run, data: Dataset, columns: Sequence[int]) -> dict[str, f
         pairs = torch.einsum("aip,bip->abi", own, own)[~torch.eye(len(columns), dtype=torch.bool)]
         return {"other": pairs.mean().item(), "untrained": (own * blank).sum(dim=2).mean().item()}
 
-    return remembered([run], data, ["gradients' likeness", columns], compute)  # type: ignore[no-any-return]
+    return remembered([run], data, ["gradients' likeness", columns], compute)

@@ -14,6 +14,7 @@ from hcbm.analysis.metrics import bayes_ceiling
 from hcbm.report import attacks, maps, plots
 from hcbm.report.audit import advice, figures, measures
 from hcbm.report.audit.lineup import Lineup, too_small
+from hcbm.report.findings import upper_first
 from hcbm.report.page import bullets, save_tables, say, show_figure, show_table, show_text
 from hcbm.report.style import name
 from hcbm.runs.evaluation import Evaluation
@@ -105,8 +106,9 @@ class Audit:
             "besides its target. A **CBM** predicts the concepts, and then the target from those "
             "alone. An *independent* one learns that second step from the true concepts, and a "
             "*hard* one decides from its concepts as they are shown, not from their probabilities. "
-            "A **hybrid**, such as CBM-Res, CBM-Skip or the SCM, predicts the concepts but also "
-            "has a path around them. With a **short list**, the shown concepts name a few classes, "
+            "A **hybrid**, such as CBM-Res, CBM-Skip or the **SCM** (sequential concept "
+            "model), predicts the concepts but also has a path around them. "
+            "With a **short list**, the shown concepts name a few classes, "
             "and the hybrid may choose only among those. The **standard** model has no concepts. "
             "The **oracle** is no model to use: it needs a person's labels for each image, and "
             "scores too well if whoever gave them knew the target."
@@ -147,20 +149,30 @@ class Audit:
         whose = f"For {name(best)}" + (", first seed." if len(self.lineup.runs[best]) > 1 else ".")
         show_figure(figures.confusion(found), "Confusion matrix", f"{whose} Numbers count images.")
         if len(set(found.targets)) > 1:
+            dot = "is the model as it would be used, with a threshold fixed before it was scored"
+            if (folds := len(found.parts)) > 1:
+                dot = (
+                    f"pools the answers of the {folds} folds' models. Each has its own threshold, "
+                    "fixed before it was scored"
+                )
             caption = (
-                f"{whose} Each point of the curve is one threshold. The dot is the model's own, "
-                "which no run set on the images that it scores. Its bars are 95% intervals."
+                f"{whose} The curve shows what a looser or stricter threshold would do. The dot "
+                f"{dot}. The bars are 95% intervals."
             )
             show_figure(figures.roc(found), "ROC curve", caption)
         if missing := [run.calibration.missing for run in found.runs if run.calibration.missing]:
             say(missing[0])
         else:
+            groups = tables.calibration
             caption = (
-                f"{whose} The images are grouped by the probability that they were given. If it "
-                "can be taken at its word, the bars (95% intervals) cross the diagonal. **An "
-                "orange bar does not, so that probability misleads.** A long bar cannot tell."
+                f"{whose} The images are grouped by the probability that they were given, with "
+                f"{', '.join(map(str, groups['images']))} in a group from left to right. The bars "
+                "are widened so that, if the probabilities were right, all would cross the "
+                "diagonal 95% of the time. Bars that miss it are orange "
+                f"({groups['misleads'].sum()} of {len(groups)} here). Crossing it with a long bar "
+                "does not show that a probability is right."
             )
-            show_figure(figures.calibration(found), "Calibration", caption)
+            show_figure(figures.calibration(groups), "Calibration", caption)
 
     def concepts(self, model: str) -> None:
         say(
@@ -197,12 +209,14 @@ class Audit:
         models = [model for model in self.results if self.tables.has(model, "corrected")]
         say(
             "## Do the predictions rest on the concepts?\n\nWe replace predicted concepts with the "
-            "labelled ones. A model that does not gain by this cannot be corrected by a person. "
-            "**SIS** is the share of images whose class stays the same without a hybrid's path "
-            "around the concepts."
+            "labelled ones, as a person might. Where the gain's interval includes zero, these "
+            "images do not tell whether that helps. **SIS** is the share of images whose class "
+            "stays the same without a hybrid's path around the concepts. **Constant** is the SIS "
+            "that always giving the model's commonest answer would get."
         )
-        titles = {"score": advice.upper_first(advice.TITLES[self.tables.metric])}
-        table = self.table_of(titles | {"corrected": "All corrected", "sis": "SIS"})
+        titles = {"score": upper_first(advice.TITLES[self.tables.metric])}
+        titles |= {"corrected": "All corrected", "sis": "SIS", "constant": "Constant"}
+        table = self.table_of(titles)
         table = table[table["Model"].isin(models)]
         if not data.regression and len(self.lineup.parts) == 1 and not too_small(data):
             ctl = [leakage(self.results[m].runs[0], data, pairs=False)["ctl"] for m in models]
@@ -213,18 +227,20 @@ class Audit:
             )
         show_table(table)
         chosen = [m for m in dict.fromkeys(advice.choose(self.tables.models)) if m in models]
-        show_figure(
-            plots.intervention_curves(
-                measures.correction_curves(self.lineup, chosen), "Attributes"
-            ),
-            "Error against the number of corrections",
-            "For each order of correction: one seed, all test images, and no interval.",
-        )
+        curves = measures.correction_curves(self.lineup, chosen, metric := self.tables.metric)
+        figure = plots.intervention_curves(curves, "Attributes")
+        error = "RMSE" if data.regression else f"100% minus {advice.TITLES[metric]}"
+        figure.axes[0].set_ylabel(error)
+        caption = "For each order of correction, on the table's images: one seed, and no interval."
+        show_figure(figure, "Error against the number of corrections", caption)
         if data.concept_rates is not None:
             say(f"The true concepts allow an accuracy of at most {bayes_ceiling(data):.1%}.")
 
     def saliency(self, model: str) -> None:
-        say(f"## Where do the concepts look?\n\nThe second page has maps for {name(model)}.")
+        say(
+            f"## Where do the concepts look?\n\nThe audit writes maps for {name(model)} to a "
+            "second page, beside this report. It shows the data's images, so it is not passed on."
+        )
         run, data, *_ = self.results[model].parts[0]
         varied = measures.varied_concepts(run.schema)
         if len(varied) > 1:
@@ -283,8 +299,8 @@ class Audit:
         show_text("\n".join([*lines, f"hcbm {__version__}"]))
         say(
             "This report names the data's classes and concepts, and holds none of its images, "
-            "identifiers or paths. Those are on a second page, with the warnings from reading "
-            f"the data ({len(lineup.data.warnings)})."
+            "identifiers or paths. Those are on a second page, which is not passed on, with the "
+            f"warnings from reading the data ({len(lineup.data.warnings)})."
         )
 
 
