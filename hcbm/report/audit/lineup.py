@@ -78,7 +78,8 @@ def _recipes(
     epochs = whole("epochs", fields.get("epochs", epochs))
     shared: dict[str, Any] = {"epochs": epochs, "keep": "best_loss"}
     shared["patience"] = max(5, epochs // 10)
-    usual, notes = dict(shared, lr=0.001), ["No model was tuned."]
+    usual: dict[str, Any] = shared | {"lr": 0.001}
+    notes = ["No model was tuned."]
     if "backbone" not in fields:  # a few decays, however many epochs there are
         usual["decay_every"] = max(1, round(epochs / 4))
     base = Recipe("cbm", **usual | fields)
