@@ -66,7 +66,7 @@ def locate(
         if problems and len(named) > MAX_NAMESAKES:  # to go on would take quadratic time
             break
     refuse(problems, "Restore the file, write more of its path, or give image_root= or image=.")
-    example = f"{written[min(lost)]!r} is {str(paths[min(lost)])!r}"
+    example = f"{written[min(lost)]!r} is {paths[min(lost)].relative_to(root).as_posix()!r}"
     notes.append(f"{len(lost):,} images are found by their names: {example}.")
     return paths
 
