@@ -180,7 +180,7 @@ PLAYGROUND = """
       `True class: ${image.alt}`,
       `Hard CBM: ${answer(linear(data.hard, b))}`,
       `Free hybrid: ${answer(free)}`,
-      `With the list: ${answer(bound)}`,
+      `With the list: ${data.classes[bound.indexOf(Math.max(...bound))]}`,
       `The list: ${data.classes.filter((_, y) => allowed[y]).join(", ")}`,
     ].join("\\n");
   }

@@ -43,9 +43,11 @@ def test_the_browser_answers_as_explain_does(chapter, fitted, shapes, tmp_path):
     for number, values, said in seen:
         image, lines = shapes.test.images([rows[number]])[0], said.splitlines()
         told = {n: "yes" if v else "no" for n, v in zip(shapes.concept_names, values, strict=True)}
-        for run, line in zip(runs, lines[1:4], strict=True):
+        for run, line in zip(runs[:2], lines[1:3], strict=True):
             why = hcbm.explain(run, image, corrections=told)
             name, percent = re.fullmatch(r".*: (.*) \((.*)%\)", line).groups()
             assert name == why.prediction
             assert float(percent) == pytest.approx(100 * why.probabilities.max(), abs=0.06)
+        why = hcbm.explain(runs[2], image, corrections=told)
+        assert lines[3] == f"With the list: {why.prediction}"  # a list of one would claim 100%
         assert lines[4] == f"The list: {', '.join(why.allowed)}"

@@ -187,7 +187,8 @@ def test_a_small_run_on_cub(shared):
 
 @pytest.mark.slow
 def test_a_small_run_on_wbcatt(shared):
-    data = hcbm.load(shared / "wbcatt", classes=["Lymphocyte", "Basophil"])
+    with pytest.warns(UserWarning, match="'granularity' all but fix the target"):  # of these two
+        data = hcbm.load(shared / "wbcatt", classes=["Lymphocyte", "Basophil"])
     run = hcbm.fit(data, Recipe("cbm_res", backbone="resnet18.a1_in1k", lr=1e-3), size=30)
     assert run.recipe.image_size == 128
     assert run.metrics["accuracy"] > 0.85
