@@ -7,6 +7,7 @@ from hcbm.data.attributes import has_levels, shown
 from hcbm.data.schema import Schema
 
 CERTAIN = 1e4  # a logit whose probability is exactly 1, and whose loss is still finite
+SKIPPED = torch.nan  # by a median
 
 
 class Bottleneck(nn.Module):
@@ -66,7 +67,7 @@ def strong_yes(usual: Tensor) -> Tensor:
 
     A rare concept's 95th percentile says no. One that never says yes mirrors its median no.
     """
-    median = usual.where(usual > 0, torch.nan).nanmedian(dim=0).values
+    median = usual.where(usual > 0, SKIPPED).nanmedian(dim=0).values
     median = torch.where(median.isnan(), -usual.median(dim=0).values, median)
     return usual.quantile(0.95, dim=0).maximum(median).clamp(min=1e-3)
 
