@@ -95,7 +95,7 @@ def test_every_point_has_an_interval_and_a_count_and_none_contradicts_another():
         for model in named("binds, use X"):
             assert tables.get(model, "certified").low > 0.5
         assert not named("of X can be faked") & named("class of X cannot change")
-        if named("Reading the concepts is a limit"):
+        if named("Reading the concepts may be a limit"):
             assert tables.get("O", "ahead").low > 0
         assert tables.models["kind"][explained] == "cbm"
     assert min(met.values()) >= 3, met  # so no check above was idle

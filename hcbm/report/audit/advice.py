@@ -280,7 +280,7 @@ def _on_oracle(tables: Tables, model: str) -> str:
     lead = tables.get(oracles[0], "ahead")
     verdict = "It is not clear whether the concepts or their reading is the limit"
     if lead.low > 0:
-        verdict = f"Reading the concepts is a limit for {name(model)}"
+        verdict = f"Reading the concepts may be a limit for {name(model)}"
     elif lead.high < 0:
         verdict = f"{upper_first(name(model))} draws on more than the concepts' labels"
     elif tables.metric != "rmse" and lead.high < CLOSE:
